@@ -1,0 +1,29 @@
+"""Modelyard: a release pipeline for machine-learning models.
+
+The names exported here are the whole public Python API.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from modelyard.client.api import Client
+    from modelyard.domain.errors import ModelyardError
+    from modelyard.domain.release import Release
+    from modelyard.domain.spec import Spec
+
+__all__ = ["Client", "ModelyardError", "Release", "Spec"]
+
+# Loaded on first use, so that `--help`, jobs and replicas do not pay for the client.
+_MODULES = {
+    "Client": "modelyard.client.api",
+    "ModelyardError": "modelyard.domain.errors",
+    "Release": "modelyard.domain.release",
+    "Spec": "modelyard.domain.spec",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'modelyard' has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)

@@ -1,0 +1,77 @@
+"""A checkpoint, pinned: where it is and exactly which bytes it holds."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, Field
+
+from modelyard.domain.digest import digest_of
+
+Form = Literal["weights", "adapter", "gguf"]
+SHA256 = r"^[0-9a-f]{64}$"
+
+
+def _inside(name: str) -> str:
+    if "\\" in name or ":" in name or "\0" in name or {"", ".", ".."} & set(name.split("/")):
+        raise ValueError("A file's name cannot lead out of its folder")
+    return name
+
+
+class File(BaseModel, frozen=True):
+    name: Annotated[str, Field(max_length=255), AfterValidator(_inside)]
+    bytes: int = Field(ge=0)
+    sha256: str = Field(pattern=SHA256)
+
+
+class Checkpoint(BaseModel, frozen=True):
+    origin: Literal["hub", "folder", "upload"]
+    location: str  # a hub id, or a folder on the server's or the submitter's machine
+    commit: str | None = None
+    form: Form
+    files: list[File]
+    base: "Checkpoint | None" = None
+
+    @property
+    def content(self) -> str:
+        """Equal for two checkpoints with the same bytes, wherever they came from."""
+        return digest_of(self.files, self.base and self.base.content)
+
+    @property
+    def parts(self) -> list["Checkpoint"]:
+        return [self.base, self] if self.base else [self]
+
+
+class Shape(BaseModel, frozen=True):
+    """What planning needs to know of a model, all of it known before the weights arrive."""
+
+    architecture: str
+    parameters: int
+    vocabulary: int
+    max_context: int
+    usual_context: int  # the most that is served unless asked for
+    context_note: str = ""  # why `max_context` is less than the checkpoint claims
+    sliding_window: int | None = None  # one that the engine keeps
+    cache_bytes_per_token: int
+
+
+class Candidate(BaseModel, frozen=True):
+    """A quantization to try, and how it fared."""
+
+    quant: str
+    bytes: int  # an estimate, until it is packaged
+    outcome: Literal["untried", "passed", "failed", "skipped"] = "untried"
+    kl: float | None = None
+    reason: str = ""
+
+
+class Inputs(BaseModel, frozen=True):
+    """What a release is made from and verified against, settled when it is submitted."""
+
+    checkpoint: Checkpoint
+    original: Checkpoint | None  # None for a ready-made file with nothing to compare it to
+    shape: Shape
+
+    @property
+    def parts(self) -> list[Checkpoint]:
+        original = self.original.parts if self.original else []
+        own = self.checkpoint.parts
+        return own + [part for part in original if part not in own]

@@ -1,0 +1,97 @@
+"""What is asked of a model, and what comes back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field
+
+Task = Literal["chat", "completion"]
+Finish = Literal["stop", "length"]
+Message = dict[str, str]
+Prompt = str | list[Message]
+
+MAX_CHOICES = 16
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class Sampling(BaseModel):
+    """The keys that a release sets and a request may override. None leaves a key as it is."""
+
+    temperature: float | None = Field(None, ge=0, le=2, description="1 unless set; 0 is greedy.")
+    top_p: float | None = Field(None, ge=0, le=1, description="Nucleus sampling; off unless set.")
+    top_k: int | None = Field(
+        None, ge=-1, le=1_000_000, description="Keep the k likeliest tokens; 0 or -1 is off."
+    )
+    min_p: float | None = Field(
+        None, ge=0, le=1, description="Drop tokens under this share of the likeliest."
+    )
+    presence_penalty: float | None = Field(None, ge=-2, le=2, description="As OpenAI's.")
+    frequency_penalty: float | None = Field(None, ge=-2, le=2, description="As OpenAI's.")
+    repetition_penalty: float | None = Field(
+        None, gt=0, le=2, description="As transformers'; 1 is off."
+    )
+    max_tokens: int | None = Field(
+        None, ge=1, description="The longest reply; the rest of the context unless set."
+    )
+    seed: int | None = Field(None, description="Makes sampling repeatable.")
+    stop: Annotated[list[_Stop], BeforeValidator(_as_list), Field(max_length=16)] | None = Field(
+        None, description="Up to 16 strings that end a reply."
+    )
+
+    def over(self, defaults: "Sampling") -> "Sampling":
+        """These settings, with `defaults` wherever they say nothing."""
+        values = {
+            name: getattr(defaults if getattr(self, name) is None else self, name)
+            for name in Sampling.model_fields
+        }
+        return Sampling.model_construct(**values)
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """Everything about a request but its prompt."""
+
+    sampling: Sampling = field(default_factory=lambda: Sampling())
+    n: int = 1
+    logprobs: int | None = None  # how many alternatives to list beside each token's own
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    ignore_eos: bool = False
+    every_token: bool = False  # list each sampled id, even if that means not streaming
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    logprob: float | None = None
+    piece: bytes = b""
+    alternatives: tuple["Token", ...] = ()
+
+
+@dataclass(slots=True)
+class Delta:
+    """The next part of reply `index`; or, joined with those before it, the whole reply."""
+
+    index: int
+    text: str = ""
+    tokens: list[Token] = field(default_factory=list)
+    count: int = 0  # tokens sampled, which an engine may not all have listed
+    finish: Finish | None = None
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.tokens += later.tokens
+        self.count += later.count
+        self.finish = later.finish
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    prompt: list[int]
+    replies: list[Delta]

@@ -1,0 +1,43 @@
+"""Model names, and references to releases."""
+
+import re
+from typing import NamedTuple, Self
+
+from modelyard.domain.errors import Code, ModelyardError
+
+_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"
+NAME_RULE = "A name has up to 100 letters, digits, '.', '_' or '-', a letter or digit first"
+
+
+def checked_name(name: str) -> str:
+    if not re.fullmatch(_NAME, name):
+        raise ValueError(NAME_RULE)
+    return name
+
+
+def name_for(source: str) -> str:
+    """The model name that a source gets when its spec gives none."""
+    last = re.split(r"[/\\]", source.rstrip("/\\"))[-1].partition("@")[0]
+    last = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", last, flags=re.IGNORECASE)
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", last).strip("._-")[:100] or "model"
+
+
+class Ref(NamedTuple):
+    """`model:v3`, or `model` for its live release."""
+
+    model: str
+    version: int | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(rf"({_NAME})(?::v([0-9]{{1,9}}))?", text)
+        if not match:
+            raise ModelyardError(
+                Code.MODEL_NOT_FOUND,
+                f"{text!r:.120} does not name a release.",
+                "Write model:v3, or model for its live release.",
+            )
+        return cls(match[1], int(match[2]) if match[2] else None)
+
+    def __str__(self) -> str:
+        return self.model if self.version is None else f"{self.model}:v{self.version}"

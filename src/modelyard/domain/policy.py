@@ -1,0 +1,64 @@
+"""A model's policy: how its releases are promoted, and limits that none may loosen."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.spec import DEFAULT_MAX_KL, DEFAULT_PERCENTILE, Checks
+from modelyard.domain.strict import Strict
+
+
+class FidelityLimit(Strict):
+    max_kl: float | None = Field(None, gt=0, description="No release may allow more.")
+
+
+class StressLimit(Strict):
+    max_latency: float | None = Field(None, gt=0, description="No release may allow more.")
+    percentile: float = Field(
+        DEFAULT_PERCENTILE, gt=0, le=100, description="No release may hold a lower one to it."
+    )
+
+
+class Limits(Strict):
+    fidelity: FidelityLimit = FidelityLimit()
+    stress: StressLimit = StressLimit()
+
+
+class Policy(Strict):
+    promotion: Literal["auto", "manual"] = Field(
+        "auto", description="`auto` makes a newer release live when it passes; `manual` waits."
+    )
+    checks: Limits = Limits()
+
+    def applied_to(self, asked: Checks) -> Checks:
+        """The checks that a release runs, every limit filled in. Loosening one is refused."""
+        kl, latency = self.checks.fidelity.max_kl, self.checks.stress.max_latency
+        percentile = self.checks.stress.percentile
+        if kl is not None:
+            _require(asked.fidelity.enabled, "checks.fidelity.enabled", "true")
+            _require((asked.fidelity.max_kl or kl) <= kl, "checks.fidelity.max_kl", f"{kl} or less")
+        if latency is not None:
+            _require(asked.stress.enabled, "checks.stress.enabled", "true")
+            within = (asked.stress.max_latency or latency) <= latency
+            _require(within, "checks.stress.max_latency", f"{latency} or less")
+            as_high = (asked.stress.percentile or percentile) >= percentile
+            _require(as_high, "checks.stress.percentile", f"{percentile:g} or more")
+        fidelity = {"max_kl": asked.fidelity.max_kl or kl or DEFAULT_MAX_KL}
+        stress = {
+            "max_latency": asked.stress.max_latency or latency,
+            "percentile": asked.stress.percentile or percentile,
+        }
+        return Checks(
+            fidelity=asked.fidelity.model_copy(update=fidelity),
+            stress=asked.stress.model_copy(update=stress),
+        )
+
+
+def _require(holds: bool, key: str, wanted: str) -> None:
+    if not holds:
+        raise ModelyardError(
+            Code.INVALID_SPEC,
+            f"The model's policy requires '{key}' to be {wanted}.",
+            "A release may tighten a limit, not loosen it; an admin can run `modelyard policy`.",
+        )

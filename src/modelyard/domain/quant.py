@@ -1,0 +1,35 @@
+"""The quantizations that a release can ask for."""
+
+from typing import NamedTuple
+
+
+class Quant(NamedTuple):
+    bits: float  # per weight, about; for planning only
+    external: bool = False  # written by llama-quantize, since `gguf` has no K-quants
+
+
+QUANTS = {
+    "f32": Quant(32),
+    "bf16": Quant(16),
+    "f16": Quant(16),
+    "q8_0": Quant(8.5),
+    "q6_k": Quant(6.6, external=True),
+    "q5_1": Quant(6.0),
+    "q5_k_m": Quant(5.7, external=True),
+    "q5_0": Quant(5.5),
+    "q4_1": Quant(5.0),
+    "q4_k_m": Quant(4.9, external=True),
+    "q4_0": Quant(4.5),
+    "mxfp4": Quant(4.25),
+    "tq2_0": Quant(2.06),
+    "tq1_0": Quant(1.69),
+}
+DEFAULT_QUANT = "q8_0"
+AUTO = "auto"
+AUTO_CANDIDATES = ("q4_0", "q4_k_m", "q5_0", "q5_k_m", "q6_k", "q8_0", "bf16")
+
+
+def checked_quant(name: str) -> str:
+    if name.lower() != AUTO and name.lower() not in QUANTS:
+        raise ValueError(f"It should be one of {AUTO}, {', '.join(QUANTS)}")
+    return name.lower()

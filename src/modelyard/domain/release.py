@@ -1,0 +1,105 @@
+"""Releases and models as the API shows them."""
+
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from modelyard.domain.checkpoint import Candidate, File
+from modelyard.domain.evidence import Evidence
+from modelyard.domain.policy import Policy
+from modelyard.domain.spec import Spec
+from modelyard.domain.status import StageStatus, Status
+from modelyard.domain.strict import Strict
+
+
+class Submission(Strict):
+    spec: Spec
+    uploads: dict[str, list[File]] = Field(
+        {}, description="For each local path that the spec leads to, the files sent for it."
+    )
+
+
+class Problem(BaseModel):
+    code: str
+    message: str
+    hint: str = ""
+
+
+class Stage(BaseModel):
+    name: str
+    status: StageStatus
+    seconds: float | None = None
+    progress: float = 0  # from 0 to 1
+    detail: str = ""
+
+
+class Artifact(BaseModel):
+    digest: str
+    quant: str
+    bytes: int
+    bits_per_weight: float
+    warnings: list[str] = []
+
+
+class Event(BaseModel):
+    at: datetime
+    status: Status
+    reason: str
+    by: str
+
+
+class Release(BaseModel):
+    """`model:vN`: an artifact, its settings and its evidence."""
+
+    id: str
+    model: str
+    version: int
+    status: Status
+    finished: bool  # no stage is left to run
+    live: bool
+    share: int
+    task: str | None
+    engine: str | None
+    context: int | None
+    slots: int | None
+    source: str
+    commit: str | None
+    artifact: Artifact | None
+    candidates: list[Candidate]
+    stages: list[Stage]
+    checks: dict[str, Evidence]
+    error: Problem | None
+    spec: dict[str, Any]
+    created_at: datetime
+    created_by: str
+    history: list[Event]
+
+
+class Model(BaseModel):
+    name: str
+    live: list[str]
+    policy: Policy
+
+
+class LogLine(BaseModel):
+    id: int
+    at: datetime
+    stage: str
+    text: str
+
+
+class Collected(BaseModel):
+    """What `gc` removed, or would remove."""
+
+    artifacts: list[str]
+    uploads: int
+    bytes: int
+
+
+class ServerInfo(BaseModel):
+    version: str
+    caller: str
+    role: str
+    instance: str  # a client that reads the same in `address_file` shares the server's disk
+    address_file: str | None

@@ -1,0 +1,58 @@
+"""Text as people save it and as people read it."""
+
+import codecs
+import json
+from typing import Any
+
+from modelyard.domain.errors import Code, ModelyardError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def decode(data: bytes, name: str) -> str:
+    """The text of a UTF-8, UTF-16 or UTF-32 file, with plain newlines and no byte-order mark."""
+    encoding = next((found for mark, found in _MARKS if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ModelyardError(
+            Code.INVALID_FILE, f"{name} is not UTF-8 text (line {line}).", "Save it as UTF-8."
+        ) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def json_object(data: bytes, name: str) -> dict[str, Any]:
+    try:
+        value = json.loads(decode(data, name))
+    except json.JSONDecodeError as error:
+        raise ModelyardError(
+            Code.INVALID_FILE,
+            f"{name} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}.",
+            "Mend it, or save it again.",
+        ) from None
+    if not isinstance(value, dict):
+        raise ModelyardError(
+            Code.INVALID_FILE, f"{name} does not hold a JSON object.", "Save it again."
+        )
+    return value
+
+
+def size(count: float) -> str:
+    """A number of bytes for people: `145 MB`, `7.7 GB`."""
+    if count >= 1e9:
+        return f"{count / 1e9:.1f} GB"
+    if count >= 1e6:
+        return f"{count / 1e6:.0f} MB"
+    return f"{count / 1e3:.0f} kB" if count >= 1e3 else f"{count:.0f} bytes"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

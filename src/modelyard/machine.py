@@ -1,0 +1,68 @@
+"""What this machine has, as far as a container lets it be used."""
+
+import math
+import os
+import platform
+import shutil
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from modelyard.domain.evidence import Hardware
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+@cache
+def hardware() -> Hardware:
+    return Hardware(
+        processor=_processor(),
+        system=f"{platform.system()} {platform.machine()}",
+        cores=cores(),
+        # Rounded, since the exact figure drifts between boots of one machine.
+        memory_bytes=round(min(psutil.virtual_memory().total, _memory_limit()) / 1e8) * 10**8,
+    )
+
+
+def cores() -> int:
+    """The cores to compute on. Hyperthreads are left out: they slow matrix work down."""
+    count = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        count = min(count, len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):
+        quota, period = (_CGROUP / "cpu.max").read_text().split()
+        count = min(count, math.ceil(int(quota) / int(period)))
+    return count
+
+
+def free_memory() -> int:
+    """Bytes that could be taken now, counting the page cache as free."""
+    free = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError, KeyError):
+        lines = (_CGROUP / "memory.stat").read_text().splitlines()
+        used = int(dict(line.split() for line in lines)["anon"])
+        free = min(free, _memory_limit() - used)
+    return free
+
+
+def free_disk(folder: Path) -> tuple[int, int]:
+    """The device that holds `folder`, or will hold it, and the bytes free there."""
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    return existing.stat().st_dev, shutil.disk_usage(existing).free
+
+
+def _memory_limit() -> int:
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            return int((_CGROUP / name).read_text())
+    return 1 << 62
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

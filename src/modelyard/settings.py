@@ -1,0 +1,112 @@
+"""Settings: `MODELYARD_*` variables, over `modelyard.toml` in the home."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+import platformdirs
+from pydantic import AfterValidator, Field, ValidationError
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.strict import explain
+from modelyard.files import read_toml
+
+DEFAULT_PORT = 8470
+
+# No dependency reports to anyone. Set in the server, and so inherited by jobs and replicas.
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+    "USE_HUB_KERNELS": "0",
+}
+
+
+def _default_home() -> Path:
+    return platformdirs.user_data_path("modelyard", appauthor=False)
+
+
+def _absolute(path: Path) -> Path:
+    return path.expanduser().resolve()
+
+
+def _checked_key(key: str) -> str:
+    if not (key.strip().isascii() and key.strip().isprintable()):
+        raise ValueError("A key is printable ASCII")
+    return key.strip()
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="MODELYARD_", env_ignore_empty=True, extra="forbid", frozen=True
+    )
+
+    home: Annotated[Path, AfterValidator(_absolute)] = Field(
+        default_factory=_default_home,
+        description="Where state is kept; the platform's user data folder unless set.",
+    )
+    url: str | None = Field(
+        None, description="The server that commands talk to; the home's own unless set."
+    )
+    api_key: Annotated[str, AfterValidator(_checked_key)] | None = Field(
+        None,
+        repr=False,
+        description="The key that commands send. On a server's first start, also its admin key.",
+    )
+    database_url: str | None = Field(
+        None, description="An SQLite URL; `modelyard.db` in the home unless set."
+    )
+    artifacts: str | None = Field(
+        None, description="The artifact store's folder; `artifacts` in the home unless set."
+    )
+    target: Literal["local"] = Field("local", description="Where jobs and replicas run.")
+    llama_server: str | None = Field(
+        None, description="Your own `llama-server` program, in place of the built-in one."
+    )
+    memory_gb: float | None = Field(
+        None, gt=0, description="The memory to plan with; the machine's or container's unless set."
+    )
+    job_silence_seconds: float = Field(
+        600, gt=0, description="A job that shows no progress for this long is killed."
+    )
+    replica_start_seconds: float = Field(
+        600, gt=0, description="How long a release or a request waits for a replica to be ready."
+    )
+    drain_seconds: float = Field(
+        300, ge=0, description="How long requests in flight keep an unneeded replica running."
+    )
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return env_settings, init_settings  # the file's values arrive as arguments
+
+    @property
+    def key_file(self) -> Path:
+        return self.home / "admin.key"
+
+    @property
+    def address_file(self) -> Path:
+        return self.home / "server.json"
+
+    @property
+    def tools(self) -> Path:
+        return self.home / "tools"
+
+
+def load_settings() -> Settings:
+    file = _absolute(Path(os.environ.get("MODELYARD_HOME") or _default_home())) / "modelyard.toml"
+    try:
+        values = read_toml(file) if file.is_file() else {}
+        return Settings(**{**values, "home": file.parent})
+    except ValidationError as invalid:
+        error = explain(Settings, invalid.errors(), Code.INVALID_SETTINGS)
+        hint = f"{error.hint} (Settings come from MODELYARD_* variables and {file}.)"
+        raise ModelyardError(error.code, error.message, hint) from None
