@@ -13,20 +13,25 @@ from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.text import decode
 
 
-def read_text(file: Path, limit: int = 16_000_000) -> str:
+def read_text(file: Path) -> str:
     """A file that a user names, in whichever Unicode encoding they saved it."""
+    return decode(read_bytes(file, limit=16_000_000), str(file))
+
+
+def read_bytes(file: Path, limit: int = 256_000_000) -> bytes:
     try:
         with file.open("rb") as stream:
-            data = stream.read(limit + 1)
+            too_large = os.fstat(stream.fileno()).st_size > limit
+            data = b"" if too_large else stream.read()
     except OSError as error:
         raise ModelyardError(
             Code.INVALID_FILE, f"Cannot read {file}: {error.strerror}.", "Check the path."
         ) from None
-    if len(data) > limit:
+    if too_large:
         raise ModelyardError(
             Code.TOO_LARGE, f"{file} is over {limit // 10**6} MB.", "Check that it is the right one."
         )
-    return decode(data, str(file))
+    return data
 
 
 def read_toml(file: Path) -> dict[str, Any]:

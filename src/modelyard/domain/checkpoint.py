@@ -22,6 +22,13 @@ class File(BaseModel, frozen=True):
     sha256: str = Field(pattern=SHA256)
 
 
+class Upload(BaseModel, frozen=True):
+    """How much of a file the server holds."""
+
+    received: int
+    complete: bool
+
+
 class Checkpoint(BaseModel, frozen=True):
     origin: Literal["hub", "folder", "upload"]
     location: str  # a hub id, or a folder on the server's or the submitter's machine
@@ -69,6 +76,7 @@ class Inputs(BaseModel, frozen=True):
     checkpoint: Checkpoint
     original: Checkpoint | None  # None for a ready-made file with nothing to compare it to
     shape: Shape
+    ready_made: str | None = None  # a GGUF file's own quantization
 
     @property
     def parts(self) -> list[Checkpoint]:

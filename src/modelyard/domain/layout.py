@@ -77,6 +77,10 @@ def is_weights(name: str) -> bool:
     return not name.endswith((".json", ".jinja", ".txt", ".model"))
 
 
+def is_tokenizer(name: str) -> bool:
+    return any(name in files for files in _TOKENIZERS)
+
+
 def has_tokenizer(names: Collection[str]) -> bool:
     return bool(_tokenizer(names))
 

@@ -29,7 +29,17 @@ def decode(data: bytes, name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def refuse_pointer(start: bytes, name: str) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise ModelyardError(
+            Code.INVALID_CHECKPOINT,
+            f"{name} is a Git LFS pointer, not the file itself.",
+            "Run `git lfs pull` in its folder, or release the hub id.",
+        )
+
+
 def json_object(data: bytes, name: str) -> dict[str, Any]:
+    refuse_pointer(data, name)
     try:
         value = json.loads(decode(data, name))
     except json.JSONDecodeError as error:

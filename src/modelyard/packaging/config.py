@@ -1,0 +1,18 @@
+"""Checking a checkpoint's JSON settings against what is needed of them."""
+
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.strict import explain
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def parse_config(model: type[M], config: dict[str, Any], name: str) -> M:
+    try:
+        return model.model_validate(config)
+    except ValidationError as invalid:
+        error = explain(model, invalid.errors(), Code.INVALID_CHECKPOINT)
+        raise ModelyardError(error.code, f"{name}: {error.message}", error.hint) from None

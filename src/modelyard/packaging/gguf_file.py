@@ -1,0 +1,112 @@
+"""Reading a GGUF file's header from any stream, so that a hub's file need not be downloaded.
+
+`gguf.GGUFReader` maps a whole local file, and takes seconds over a vocabulary.
+"""
+
+import math
+import os
+import struct
+from typing import Any, BinaryIO, NamedTuple
+
+from gguf import GGMLQuantizationType as Type
+
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.text import refuse_pointer
+from modelyard.packaging.quantize import stored_bytes
+from modelyard.packaging.safetensors import cut_short
+
+_STRING, _ARRAY = 8, 9
+_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_MAX_HEADER = 256_000_000
+
+
+class TensorInfo(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # the length of a row comes first
+    type: Type
+    offset: int
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.shape)
+
+
+class Header(NamedTuple):
+    fields: dict[str, Any]
+    tensors: list[TensorInfo]
+
+    def of_model(self, key: str, default: Any = None) -> Any:
+        """A field under the architecture's own name, such as `llama.context_length`."""
+        return self.fields.get(f"{self.fields.get('general.architecture')}.{key}", default)
+
+
+def read_header(stream: BinaryIO, name: str) -> Header:
+    start = stream.read(64)
+    refuse_pointer(start, name)
+    if not b"GGUF".startswith(start[:4]):
+        raise ModelyardError(
+            Code.INVALID_CHECKPOINT, f"{name} is not a GGUF file.", "Download it again."
+        )
+    reader = _Reader(stream, name)
+    try:
+        header = reader.header()
+        alignment = header.fields.get("general.alignment", 32)
+        data = stream.tell() + -stream.tell() % alignment
+    except (KeyError, ValueError, TypeError, ZeroDivisionError, RecursionError) as error:
+        raise ModelyardError(
+            Code.INVALID_CHECKPOINT,
+            f"{name} is damaged, or in a form of GGUF that is not read here ({error}).",
+            "Download it again, or release the checkpoint that it was made from.",
+        ) from None
+    ends = (data + info.offset + stored_bytes(info.weights, info.type) for info in header.tensors)
+    if (end := max(ends, default=0)) > reader.size:
+        raise cut_short(name, reader.size, end)
+    return header
+
+
+class _Reader:
+    def __init__(self, stream: BinaryIO, name: str) -> None:
+        self.size = stream.seek(0, os.SEEK_END)
+        self._position = stream.seek(0)
+        self._stream = stream
+        self._name = name
+
+    def header(self) -> Header:
+        _, version, tensors, fields = self._unpack("IIQQ")
+        if version not in (2, 3):
+            raise ValueError(f"version {version}")
+        return Header(
+            {self._string(): self._value(*self._unpack("I")) for _ in range(fields)},
+            [self._tensor() for _ in range(tensors)],
+        )
+
+    def _tensor(self) -> TensorInfo:
+        name = self._string()
+        *shape, type, offset = self._unpack(f"{self._unpack('I')[0]}QIQ")
+        return TensorInfo(name, tuple(shape), Type(type), offset)
+
+    def _value(self, type: int) -> Any:
+        if type == _STRING:
+            return self._string()
+        if type != _ARRAY:
+            return self._unpack(_NUMBERS[type])[0]
+        item, count = self._unpack("IQ")
+        if count > _MAX_HEADER:
+            raise ValueError(f"a list of {count} items")
+        if item in _NUMBERS:
+            return list(self._unpack(f"{count}{_NUMBERS[item]}"))
+        return [self._value(item) for _ in range(count)]
+
+    def _string(self) -> str:
+        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+
+    def _unpack(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack(f"<{layout}", self._take(struct.calcsize(f"<{layout}")))
+
+    def _take(self, count: int) -> bytes:
+        self._position += count
+        if self._position > _MAX_HEADER:
+            raise ValueError("its header is too long")
+        if self._position > self.size:
+            raise cut_short(self._name, self.size)
+        return self._stream.read(count)

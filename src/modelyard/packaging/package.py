@@ -1,0 +1,101 @@
+"""Making an artifact's files: weights, tokenizer and the rules for prompting."""
+
+from collections import Counter
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from modelyard.domain.artifact import PROMPTING, TOKENIZER, Contents, Prompting
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.progress import Meter, Progress, part_of
+from modelyard.domain.quant import QUANTS
+from modelyard.domain.text import counted
+from modelyard.packaging import ready_made
+from modelyard.packaging.convert import Conversion
+from modelyard.packaging.gguf_file import Header, TensorInfo, read_header
+from modelyard.packaging.prompting import prompting_in
+from modelyard.packaging.quantize import stored_bytes
+from modelyard.packaging.requantize import missing_quantizer, requantize
+from modelyard.packaging.sources.view import View
+from modelyard.packaging.tokenizer import tokenizer_in, tokenizer_of
+
+
+def convert(
+    view: View, quant: str, folder: Path, progress: Progress, quantizer: str | None = None
+) -> Contents:
+    conversion, tokenizer = Conversion(view), tokenizer_in(view.folder)
+    prompting = prompting_in(view.folder, tokenizer, conversion.architecture.vocab_size)
+    file = folder / "model.gguf"
+    if not QUANTS[quant].external:
+        conversion.write(file, quant, tokenizer, prompting, progress)
+    elif quantizer:
+        whole = folder / "unquantized.gguf"
+        first, second = part_of(progress, 0, 0.2), part_of(progress, 0.2, 1)
+        conversion.write(whole, conversion.lossless_quant, tokenizer, prompting, first)
+        requantize(quantizer, whole, file, quant, second)
+        whole.unlink()
+    else:
+        raise missing_quantizer(quant)
+    return _finish([file], quant, tokenizer, prompting)
+
+
+def adopt(parts: list[Path], original: View | None, folder: Path, progress: Progress) -> Contents:
+    """A ready-made file is copied, never linked: its owner could change it afterwards."""
+    header = _header(parts[0])
+    if original:
+        tokenizer = tokenizer_in(original.folder)
+        _require_same_vocabulary(tokenizer, header)
+        rows = len(header.fields["tokenizer.ggml.tokens"])
+        prompting = prompting_in(original.folder, tokenizer, rows)
+    else:
+        tokenizer, prompting = tokenizer_of(header), ready_made.prompting_of(header)
+    numbers = [f"-{n:05}-of-{len(parts):05}" for n in range(1, len(parts) + 1)]
+    files = [folder / f"model{number * (len(parts) > 1)}.gguf" for number in numbers]
+    meter = Meter(progress, sum(part.stat().st_size for part in parts), "copying")
+    for part, file in zip(parts, files, strict=True):
+        with part.open("rb") as source, file.open("wb") as copy:
+            while block := source.read(4 << 20):
+                meter.advance(copy.write(block))
+    return _finish(files, ready_made.quant_of(header), tokenizer, prompting)
+
+
+def _require_same_vocabulary(tokenizer: Tokenizer, header: Header) -> None:
+    tokens = header.fields["tokenizer.ggml.tokens"]
+    same = sum(tokenizer.id_to_token(id) == token for id, token in enumerate(tokens))
+    if same < min(len(tokens), tokenizer.get_vocab_size()) / 2:
+        raise ModelyardError(
+            Code.INVALID_SPEC,
+            "The GGUF file and the original have different vocabularies.",
+            "Name the checkpoint that the file was made from with --original.",
+        )
+
+
+def _header(file: Path) -> Header:
+    with file.open("rb") as stream:
+        return read_header(stream, file.name)
+
+
+def _finish(files: list[Path], quant: str, tokenizer: Tokenizer, prompting: Prompting) -> Contents:
+    folder = files[0].parent
+    tokenizer.save(str(folder / TOKENIZER), pretty=False)
+    (folder / PROMPTING).write_text(prompting.model_dump_json(indent=2), encoding="utf-8")
+    tensors = [info for file in files for info in _header(file).tensors]
+    stored = sum(stored_bytes(info.weights, info.type) for info in tensors)
+    return Contents(
+        task="chat" if prompting.chat_template else "completion",
+        weights=files[0].name,
+        quant=quant,
+        bytes=sum(file.stat().st_size for file in files),
+        bits_per_weight=round(8 * stored / sum(info.weights for info in tensors), 2),
+        tensor_types=dict(sorted(Counter(info.type.name.lower() for info in tensors).items())),
+        warnings=_fallbacks([info for info in tensors if info.name.startswith("blk.")], quant),
+    )
+
+
+def _fallbacks(tensors: list[TensorInfo], quant: str) -> list[str]:
+    block = 256 if "_k" in quant or quant.startswith("tq") else 32 if "q" in quant else 1
+    odd = [info for info in tensors if len(info.shape) > 1 and info.shape[0] % block]
+    if not odd:
+        return []
+    types = " or ".join(sorted({info.type.name.lower() for info in odd}))
+    return [f"{counted(len(odd), 'tensor')} fell back to {types}: {quant} needs rows in multiples of {block}."]

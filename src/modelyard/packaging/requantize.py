@@ -1,0 +1,62 @@
+"""K-quants, which `gguf` cannot write: they go through llama.cpp's `llama-quantize`."""
+
+import re
+import shutil
+import subprocess
+from collections import deque
+from pathlib import Path
+
+from modelyard import machine
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.progress import Progress
+
+PROGRAM = "llama-quantize"
+
+
+def find_quantizer(tools: Path) -> str | None:
+    return shutil.which(PROGRAM) or shutil.which(PROGRAM, path=tools / "bin")
+
+
+def missing_quantizer(quant: str) -> ModelyardError:
+    return ModelyardError(
+        Code.TOOL_MISSING,
+        f"{quant} is written by {PROGRAM}, which is not on the server's PATH.",
+        "Add --yes to install it from conda-forge into the home, or use --quant q5_0 or q4_0.",
+    )
+
+
+async def install_quantizer(tools: Path) -> None:
+    import rattler  # slow to import, and needed once
+
+    try:
+        records = await rattler.solve(
+            ["conda-forge"],
+            ["llama.cpp * *cpu*"],
+            gateway=rattler.Gateway(cache_dir=tools / ".cache" / "index"),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        await rattler.install(records, tools, tools / ".cache" / "packages", show_progress=False)
+    except Exception as error:  # its errors share no base class
+        raise ModelyardError(
+            Code.NETWORK_FAILED,
+            f"Could not install llama.cpp from conda-forge: {' '.join(str(error).split()):.300}",
+            f"Check the network, or put {PROGRAM} on the server's PATH.",
+        ) from None
+
+
+def requantize(program: str, source: Path, file: Path, quant: str, progress: Progress) -> None:
+    command = [program, str(source), str(file), quant.upper(), str(machine.cores())]
+    last_lines: deque[str] = deque(maxlen=3)
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    ) as process:
+        for line in process.stdout or ():
+            last_lines.append(line.strip())
+            if step := re.match(r"\[\s*(\d+)/\s*(\d+)\]\s+(\S+)", line):
+                progress(int(step[1]) / int(step[2]), step[3])
+    if process.returncode:
+        raise ModelyardError(
+            Code.JOB_FAILED,
+            f"{PROGRAM} ended with status {process.returncode}: {' '.join(last_lines)}",
+            "Use a newer llama.cpp, or --quant q5_0 or q4_0, which need no other program.",
+        )

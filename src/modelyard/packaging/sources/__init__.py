@@ -1,0 +1,39 @@
+"""Where checkpoints come from: the hub, a folder on the server, or an upload."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelyard.domain.checkpoint import File
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.folders import looks_like_path
+from modelyard.packaging.sources.base import Source
+from modelyard.packaging.sources.hub import find_on_hub
+from modelyard.packaging.sources.local import FolderSource, UploadSource
+from modelyard.storage.artifacts import ArtifactStore
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The places that one submission may read from."""
+
+    store: ArtifactStore
+    uploads: Mapping[str, list[File]]
+    may_read_disk: bool
+
+    def find(self, name: str, quant: str | None = None) -> Source:
+        if name in self.uploads:
+            return UploadSource(name, self.uploads[name], self.store.uploads)
+        if not looks_like_path(name):
+            return find_on_hub(name, quant, self.store.checksums)
+        if not self.may_read_disk:
+            raise ModelyardError(
+                Code.FORBIDDEN,
+                f"{name} is a path, and only an admin key may name paths on the server.",
+                "`modelyard release` and `modelyard.Client` upload local files for you.",
+            )
+        if not Path(name).is_absolute() or "\0" in name:
+            raise ModelyardError(
+                Code.SOURCE_NOT_FOUND, f"{name!r} is not an absolute path.", "Give the whole path."
+            )
+        return FolderSource(Path(name), quant, self.store.checksums)

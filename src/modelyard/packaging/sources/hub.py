@@ -1,0 +1,160 @@
+"""Checkpoints on the Hugging Face hub, pinned to a commit. The token is the hub library's affair."""
+
+import io
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, Self
+
+import huggingface_hub as hub
+from huggingface_hub.errors import CacheNotFound
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+from modelyard.domain.checkpoint import SHA256, File
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.layout import find_layout, is_gguf, is_weights
+from modelyard.packaging.sources.base import Source
+from modelyard.packaging.sources.downloads import TIMEOUT, cached, download, patiently
+from modelyard.packaging.sources.local import FolderSource
+from modelyard.storage.checksums import Checksums
+
+_PART = r"[A-Za-z0-9_][\w.-]{0,95}"
+
+
+class HubId(NamedTuple):
+    """`owner/name`, then perhaps `/file.gguf`, then perhaps `@revision`."""
+
+    repo: str
+    file: str | None
+    revision: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        bare = re.sub(r"^(https?://)?(huggingface\.co|hf\.co)/|^hf://", "", text.strip())
+        # As copied from the browser's address bar.
+        bare = re.sub(r"^([^/]+/[^/]+)/(?:tree|blob|resolve)/([^/]+)(.*)$", r"\1\3@\2", bare)
+        match = re.fullmatch(rf"({_PART}(?:/{_PART})?)(?:/([^@]+))?(?:@([\w./-]+))?", bare, re.ASCII)
+        if not match or (match[2] and not is_gguf(match[2])):
+            raise ModelyardError(
+                Code.SOURCE_NOT_FOUND,
+                f"{text!r:.200} is neither a folder here nor a hub id.",
+                "Check the path; a hub id looks like owner/name.",
+            )
+        return cls(match[1], match[2], match[3])
+
+
+def find_on_hub(text: str, quant: str | None, checksums: Checksums) -> Source:
+    """Without a network, the copy in the hub's cache serves, if there is one."""
+    id = HubId.parse(text)
+
+    def ask() -> Any:
+        return hub.model_info(id.repo, revision=id.revision, timeout=TIMEOUT)
+
+    try:
+        info = patiently(ask, id.repo, attempts=1)
+    except ModelyardError as error:
+        if not error.is_a(Code.NETWORK_FAILED):
+            raise
+        if copy := _cached_copy(id, quant, checksums):
+            return copy
+        info = patiently(ask, id.repo)
+    names = [sibling.rfilename for sibling in info.siblings or []]
+    return HubSource(id, info.sha, names, quant, checksums)
+
+
+class HubSource(Source):
+    origin = "hub"
+    commit: str
+
+    def __init__(
+        self, id: HubId, commit: str, names: list[str], quant: str | None, checksums: Checksums
+    ) -> None:
+        self.location, self.commit = id.repo, commit
+        self._checksums = checksums
+        self._metadata = cache(self._ask_metadata)
+        self.layout = find_layout(id.repo, names, self.read_json, file=id.file, quant=quant)
+
+    def open(self, name: str) -> BinaryIO:
+        if is_weights(name) and not cached(self.location, self.commit, name):
+            remote = _RemoteFile(self.location, self._url(name), self._metadata(name).size)
+            return io.BufferedReader(remote, buffer_size=1 << 20)
+        return download(self.location, self.commit, name).open("rb")
+
+    def describe(self, name: str) -> File:
+        if is_weights(name):  # the hub knows a large file's checksum, so it need not come yet
+            metadata = self._metadata(name)
+            if re.fullmatch(SHA256, metadata.etag or ""):
+                return File(name=name, bytes=metadata.size, sha256=metadata.etag)
+        path = download(self.location, self.commit, name)
+        return File(name=name, bytes=path.stat().st_size, sha256=self._checksums.of(path))
+
+    def files(self) -> list[File]:
+        with ThreadPoolExecutor(8) as pool:
+            return list(pool.map(self.describe, self.layout.names))
+
+    def _url(self, name: str) -> str:
+        return hub.hf_hub_url(self.location, name, revision=self.commit)
+
+    def _ask_metadata(self, name: str) -> Any:
+        url = self._url(name)
+        return patiently(lambda: hub.get_hf_file_metadata(url, timeout=TIMEOUT), self.location)
+
+
+class _RemoteFile(io.RawIOBase):
+    """Reads by HTTP ranges, to see a header without the gigabytes behind it."""
+
+    def __init__(self, repo: str, url: str, size: int) -> None:
+        self._repo, self._url, self._size, self._position = repo, url, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = min(len(buffer), self._size - self._position)
+        if count <= 0:
+            return 0
+        data = patiently(lambda: self._range(count), self._repo)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def _range(self, count: int) -> bytes:
+        headers = build_hf_headers()
+        headers["Range"] = f"bytes={self._position}-{self._position + count - 1}"
+        with hub.get_session().stream(
+            "GET", self._url, headers=headers, timeout=TIMEOUT, follow_redirects=True
+        ) as response:
+            hf_raise_for_status(response)
+            skip = 0 if response.status_code == 206 else self._position  # a mirror without ranges
+            data = bytearray()
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) >= skip + count:
+                    break
+            return bytes(data[skip : skip + count])
+
+
+def _cached_copy(id: HubId, quant: str | None, checksums: Checksums) -> Source | None:
+    with suppress(CacheNotFound, ModelyardError):
+        revisions = [
+            revision
+            for repo in hub.scan_cache_dir().repos
+            if repo.repo_id == id.repo and repo.repo_type == "model"
+            for revision in repo.revisions
+            if id.revision in (None, "main", revision.commit_hash, *revision.refs)
+        ]
+        if revisions:
+            newest = max(revisions, key=lambda revision: revision.last_modified)
+            source = FolderSource(Path(newest.snapshot_path, id.file or ""), quant, checksums)
+            source.origin, source.location, source.commit = "hub", id.repo, newest.commit_hash
+            return source
+    return None

@@ -1,0 +1,60 @@
+"""Checkpoints whose files are already on the server's disk."""
+
+from pathlib import Path
+from typing import BinaryIO
+
+from modelyard.domain.checkpoint import File
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.layout import find_layout
+from modelyard.folders import locate
+from modelyard.packaging.sources.base import Source
+from modelyard.storage.checksums import Checksums
+from modelyard.storage.uploads import Uploads
+
+
+class FolderSource(Source):
+    origin = "folder"
+
+    def __init__(self, path: Path, quant: str | None, checksums: Checksums) -> None:
+        self._folder, self.layout = locate(path, quant)
+        self.location = str(self._folder)
+        self._checksums = checksums
+
+    def open(self, name: str) -> BinaryIO:
+        try:
+            return (self._folder / name).open("rb")
+        except OSError as error:
+            raise ModelyardError(
+                Code.INVALID_CHECKPOINT,
+                f"Cannot read {self._folder / name}: {error.strerror}.",
+                "Let the server's user read it.",
+            ) from None
+
+    def describe(self, name: str) -> File:
+        self.open(name).close()
+        path = self._folder / name
+        return File(name=name, bytes=path.stat().st_size, sha256=self._checksums.of(path))
+
+
+class UploadSource(Source):
+    origin = "upload"
+
+    def __init__(self, location: str, files: list[File], uploads: Uploads) -> None:
+        self.location = location
+        self._files = {file.name: file for file in files}
+        self._uploads = uploads
+        for file in files:
+            state = uploads.state(file.sha256)
+            if not state.complete or state.received != file.bytes:
+                raise ModelyardError(
+                    Code.SOURCE_NOT_FOUND,
+                    f"{file.name} of {location} has not been uploaded.",
+                    "Send it to /api/uploads first.",
+                )
+        self.layout = find_layout(location, self._files, self.read_json)
+
+    def open(self, name: str) -> BinaryIO:
+        return self._uploads.path(self._files[name].sha256).open("rb")
+
+    def describe(self, name: str) -> File:
+        return self._files[name]

@@ -1,0 +1,140 @@
+"""Looking a submission over, from configs and headers alone, and pinning what it names."""
+
+import os
+import zipfile
+from typing import Any
+
+from modelyard.domain.checkpoint import Checkpoint, Inputs, Shape
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.layout import ADAPTER_CONFIG, CONFIG, has_tokenizer, is_weights
+from modelyard.domain.spec import Spec
+from modelyard.domain.text import refuse_pointer
+from modelyard.folders import looks_like_path
+from modelyard.packaging import gguf_file, ready_made, safetensors
+from modelyard.packaging.adapter import Adapter
+from modelyard.packaging.architectures import architecture_of, quantized_with
+from modelyard.packaging.sources import Sources
+from modelyard.packaging.sources.base import Source
+
+Found = tuple[Source, Source | None]  # with its base, if it is an adapter
+
+
+def survey(spec: Spec, sources: Sources) -> Inputs:
+    source = sources.find(spec.source, spec.quant)
+    original = sources.find(spec.original) if spec.original else None
+    if original and original.layout.form == "gguf":
+        raise ModelyardError(
+            Code.INVALID_SPEC,
+            f"The original, {spec.original}, is a GGUF file.",
+            "Name the checkpoint that it was made from: the reference is run by transformers.",
+        )
+    if spec.base and "adapter" not in [s.layout.form for s in (source, original) if s]:
+        raise ModelyardError(
+            Code.INVALID_SPEC, f"{spec.source} is not an adapter, so it has no base.", "Drop --base."
+        )
+    reference = _with_base(original, spec, sources) if original else None
+    quant = None
+    if source.layout.form == "gguf":
+        found: Found = (source, None)
+        shape, quant = _survey_gguf(source, spec)
+    else:
+        found = _with_base(source, spec, sources)
+        whole = found[1] or source
+        shape = architecture_of(whole.read_json(CONFIG), whole.location).shape()
+    # Last, because reading every byte of a folder takes the longest.
+    checkpoint = _pin(found)
+    itself = None if quant else checkpoint
+    return Inputs(
+        checkpoint=checkpoint,
+        original=_pin(reference) if reference else itself,
+        shape=shape,
+        ready_made=quant,
+    )
+
+
+def _pin(found: Found) -> Checkpoint:
+    source, base = found
+    return source.pin(base.pin() if base else None)
+
+
+def _survey_gguf(source: Source, spec: Spec) -> tuple[Shape, str]:
+    headers = []
+    for name in source.layout.names:
+        with source.open(name) as stream:
+            headers.append(gguf_file.read_header(stream, name))
+    shape, quant = ready_made.shape_of(headers, source.location), ready_made.quant_of(headers[0])
+    if spec.quant not in (None, quant):
+        raise ModelyardError(
+            Code.INVALID_SPEC,
+            f"{source.layout.names[0]} is {quant}, and a GGUF file is released as it is.",
+            f"Drop --quant, or release the checkpoint that it was made from as {spec.quant}.",
+        )
+    if not spec.original:
+        ready_made.require_known_tokenizer(headers[0])
+    return shape, quant
+
+
+def _with_base(source: Source, spec: Spec, sources: Sources) -> Found:
+    base = _base_of(source, spec, sources) if source.layout.form == "adapter" else None
+    whole = base or source
+    _refuse_quantized(whole.read_json(CONFIG), whole.location, is_base=base is not None)
+    if not any(has_tokenizer(part.layout.names) for part in (source, whole)):
+        raise ModelyardError(
+            Code.INVALID_CHECKPOINT,
+            f"{source.location} has no tokenizer.",
+            "Save it there with tokenizer.save_pretrained.",
+        )
+    for part in {source, whole}:
+        _check_files(part)
+    return source, base
+
+
+def _base_of(source: Source, spec: Spec, sources: Sources) -> Source:
+    adapter = Adapter.parse(source.read_json(ADAPTER_CONFIG), source.location)
+    name = spec.base or adapter.base_model_name_or_path
+    hint = "Name the model that it was trained on with --base."
+    # What a stranger's file says never opens a path on the server.
+    if not name or (not spec.base and looks_like_path(name) and source.origin != "folder"):
+        message = f"The adapter {source.location} names no base that is here: {name!r}."
+        raise ModelyardError(Code.SOURCE_NOT_FOUND, message, hint)
+    try:
+        base = sources.find(name)
+    except ModelyardError as error:
+        if spec.base or not error.is_a(Code.SOURCE_NOT_FOUND):
+            raise
+        message = f"The adapter's base cannot be had. {error.message}"
+        raise ModelyardError(error.code, message, f"{error.hint} {hint}") from None
+    if base.layout.form != "weights":
+        message = f"The base {name} is not a whole model's weights, but of the form {base.layout.form}."
+        raise ModelyardError(Code.UNSUPPORTED, message, hint)
+    return base
+
+
+def _refuse_quantized(config: dict[str, Any], where: str, *, is_base: bool) -> None:
+    if method := quantized_with(config):
+        raise ModelyardError(
+            Code.UNSUPPORTED,
+            f"{'The base ' * is_base}{where} is already quantized, with {method}.",
+            "Name the 16-bit model that it was made from" + (" with --base." if is_base else "."),
+        )
+
+
+def _check_files(source: Source) -> None:
+    for name in source.layout.names:
+        if name.endswith(".json") and name != "tokenizer.json":
+            source.read_json(name)
+        elif source.origin != "hub":  # the hub vouches for its files by their checksums
+            _check_start(source, name)
+
+
+def _check_start(source: Source, name: str) -> None:
+    with source.open(name) as stream:
+        start = stream.read(64)
+        refuse_pointer(start, name)
+        stream.seek(0)
+        if name.endswith((".bin", ".pt", ".pth")):
+            if len(start) < 64 or (start.startswith(b"PK") and not zipfile.is_zipfile(stream)):
+                actual = stream.seek(0, os.SEEK_END)
+                raise safetensors.cut_short(name, actual)
+        elif is_weights(name):
+            safetensors.read_header(stream, name)

@@ -1,0 +1,66 @@
+"""Files that clients send, named by their checksum. A broken upload goes on where it stopped."""
+
+import threading
+import time
+from pathlib import Path
+
+from modelyard import machine
+from modelyard.domain.checkpoint import Upload
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.text import size
+from modelyard.files import sha256_of
+
+
+class Uploads:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._lock = threading.Lock()
+
+    def path(self, sha256: str) -> Path:
+        return self._folder / sha256
+
+    def state(self, sha256: str) -> Upload:
+        for path, complete in ((self.path(sha256), True), (self._partial(sha256), False)):
+            try:
+                return Upload(received=path.stat().st_size, complete=complete)
+            except FileNotFoundError:
+                continue
+        return Upload(received=0, complete=False)
+
+    def append(self, sha256: str, total: int, offset: int, data: bytes) -> Upload:
+        """Add `data` if it starts where the file ends. Either way, say where that now is."""
+        with self._lock:
+            state = self.state(sha256)
+            if state.complete or offset != state.received:
+                return state
+            free = machine.free_disk(self._folder)[1]
+            if total - offset > free:
+                raise ModelyardError(
+                    Code.DOES_NOT_FIT,
+                    f"The upload needs {size(total - offset)}, and the server has {size(free)}.",
+                    "Free some disk there, perhaps with `modelyard gc`.",
+                )
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with self._partial(sha256).open("ab") as stream:
+                stream.write(data)
+            if offset + len(data) >= total:
+                self._finish(sha256)
+            return self.state(sha256)
+
+    def idle(self, seconds: float) -> list[Path]:
+        """Files, whole or partial, that nothing was written to for so long."""
+        return [p for p in self._folder.glob("*") if time.time() - p.stat().st_mtime >= seconds]
+
+    def _finish(self, sha256: str) -> None:
+        partial = self._partial(sha256)
+        if sha256_of(partial) != sha256:
+            partial.unlink()
+            raise ModelyardError(
+                Code.INVALID_FILE,
+                "An uploaded file does not match its checksum.",
+                "It may have changed while it was being sent; release it again.",
+            )
+        partial.rename(self.path(sha256))
+
+    def _partial(self, sha256: str) -> Path:
+        return self._folder / f"{sha256}.partial"
