@@ -29,7 +29,9 @@ def read_bytes(file: Path, limit: int = 256_000_000) -> bytes:
         ) from None
     if too_large:
         raise ModelyardError(
-            Code.TOO_LARGE, f"{file} is over {limit // 10**6} MB.", "Check that it is the right one."
+            Code.TOO_LARGE,
+            f"{file} is over {limit // 10**6} MB.",
+            "Check that it is the right one.",
         )
     return data
 

@@ -4,6 +4,7 @@ import math
 import os
 import platform
 import shutil
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -45,6 +46,18 @@ def free_memory() -> int:
         used = int(dict(line.split() for line in lines)["anon"])
         free = min(free, _memory_limit() - used)
     return free
+
+
+def peak_memory() -> int:
+    """The most that this process, or a child that it waited for, has held."""
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    return max(resource.getrusage(who).ru_maxrss for who in whose) * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 def free_disk(folder: Path) -> tuple[int, int]:

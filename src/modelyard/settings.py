@@ -8,19 +8,12 @@ import platformdirs
 from pydantic import AfterValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from modelyard import machine
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.strict import explain
 from modelyard.files import read_toml
 
 DEFAULT_PORT = 8470
-
-# No dependency reports to anyone. Set in the server, and so inherited by jobs and replicas.
-NO_TELEMETRY = {
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_DISABLE_UPDATE_CHECK": "1",
-    "USE_HUB_KERNELS": "0",
-}
 
 
 def _default_home() -> Path:
@@ -95,6 +88,10 @@ class Settings(BaseSettings):
     @property
     def address_file(self) -> Path:
         return self.home / "server.json"
+
+    @property
+    def memory_bytes(self) -> int:
+        return int(self.memory_gb * 1e9) if self.memory_gb else machine.hardware().memory_bytes
 
     @property
     def tools(self) -> Path:

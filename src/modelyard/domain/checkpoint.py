@@ -53,6 +53,8 @@ class Shape(BaseModel, frozen=True):
     architecture: str
     parameters: int
     vocabulary: int
+    width: int
+    tied: bool  # whether one table serves for both embeddings and output
     max_context: int
     usual_context: int  # the most that is served unless asked for
     context_note: str = ""  # why `max_context` is less than the checkpoint claims

@@ -2,10 +2,13 @@
 
 from datetime import datetime
 from enum import StrEnum
+from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.names import checked_name
+from modelyard.domain.strict import Strict
 
 
 class Role(StrEnum):
@@ -34,6 +37,11 @@ class Caller(BaseModel, frozen=True):
                 f"The key '{self.name}' has the role {self.role}, and this needs {role}.",
                 f"An admin can run `modelyard keys create NAME --role {role}`.",
             )
+
+
+class KeyRequest(Strict):
+    name: Annotated[str, AfterValidator(checked_name)]
+    role: Role = Role.INFERENCE
 
 
 class Key(BaseModel):

@@ -1,5 +1,7 @@
 """How an artifact is run."""
 
+from typing import NamedTuple
+
 from pydantic import BaseModel
 
 from modelyard.domain.digest import digest_of
@@ -21,10 +23,15 @@ class Launch(BaseModel, frozen=True):
 
 
 class Command(BaseModel, frozen=True):
-    """A replica's program. The target fills in `{port}` and `{key}`, new for each start."""
+    """A program to run. For a replica, the target fills in `{port}` and `{key}` at each start."""
 
     argv: list[str]
     env: dict[str, str] = {}
+
+
+class Address(NamedTuple):
+    url: str
+    key: str
 
 
 class LaunchPlan(BaseModel):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 class Quant(NamedTuple):
     bits: float  # per weight, about; for planning only
     external: bool = False  # written by llama-quantize, since `gguf` has no K-quants
+    fallback_bits: float | None = None  # for a K-quant, where rows are not multiples of 256
 
 
 QUANTS = {
@@ -13,12 +14,12 @@ QUANTS = {
     "bf16": Quant(16),
     "f16": Quant(16),
     "q8_0": Quant(8.5),
-    "q6_k": Quant(6.6, external=True),
+    "q6_k": Quant(6.6, external=True, fallback_bits=8.2),
     "q5_1": Quant(6.0),
-    "q5_k_m": Quant(5.7, external=True),
+    "q5_k_m": Quant(5.7, external=True, fallback_bits=6.2),
     "q5_0": Quant(5.5),
     "q4_1": Quant(5.0),
-    "q4_k_m": Quant(4.9, external=True),
+    "q4_k_m": Quant(4.9, external=True, fallback_bits=5.7),
     "q4_0": Quant(4.5),
     "mxfp4": Quant(4.25),
     "tq2_0": Quant(2.06),

@@ -12,6 +12,8 @@ from modelyard.domain.spec import Spec
 from modelyard.domain.status import StageStatus, Status
 from modelyard.domain.strict import Strict
 
+MAX_BODY_BYTES = 8_000_000
+
 
 class Submission(Strict):
     spec: Spec
@@ -63,6 +65,7 @@ class Release(BaseModel):
     engine: str | None
     context: int | None
     slots: int | None
+    context_note: str  # why the context is less than the checkpoint claims, if it is
     source: str
     commit: str | None
     artifact: Artifact | None
@@ -99,7 +102,8 @@ class Collected(BaseModel):
 
 class ServerInfo(BaseModel):
     version: str
-    caller: str
-    role: str
+    caller: str = ""
+    role: str = ""
     instance: str  # a client that reads the same in `address_file` shares the server's disk
     address_file: str | None
+    temporary: bool  # started by a command, and gone when that ends

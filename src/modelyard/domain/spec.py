@@ -12,6 +12,7 @@ from modelyard.domain.strict import Strict
 DEFAULT_MAX_KL = 0.05
 DEFAULT_PERCENTILE = 70.0
 MAX_PROMPTS = 1000
+MIN_CONTEXT = 128
 
 
 def _checked_prompts(prompts: list[Prompt]) -> list[Prompt]:
@@ -77,7 +78,9 @@ class Spec(Strict):
     )
     engine: Literal["auto", "llamacpp"] = Field("auto", description="`auto` or `llamacpp`.")
     context: int | None = Field(
-        None, ge=128, description="Tokens per request, prompt and reply; by default what fits."
+        None,
+        ge=MIN_CONTEXT,
+        description="Tokens per request, prompt and reply; by default what fits.",
     )
     slots: int | None = Field(
         None, ge=1, le=256, description="Requests that run at once; by default what fits."

@@ -34,6 +34,8 @@ def explain(
         return ModelyardError(code, f"Unknown key '{key}'.", _suggest(key, model))
     if problem["type"] == "missing":
         return ModelyardError(code, f"The key '{key}' is missing.", "Add it.")
+    if problem["type"] == "json_invalid":
+        return ModelyardError(code, "The body is not valid JSON.", f"{problem['ctx']['error']}.")
     rule = problem["msg"].removeprefix("Value error, ").replace("Input should", "It should")
     if problem["type"] == "model_type":
         rule = "It should be a table of keys"
@@ -75,6 +77,14 @@ def assignments(model: type[BaseModel], pairs: Sequence[str]) -> dict[str, Any]:
         value = _toml_value(text)
         if key in texts and not isinstance(value, str):
             value = text
+        result = merged(result, nested({key: value}))
+    return result
+
+
+def nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
+    """`{"a.b": 1}` as `{"a": {"b": 1}}`."""
+    result: dict[str, Any] = {}
+    for key, value in dotted.items():
         for part in reversed(key.split(".")):
             value = {part: value}
         result = merged(result, value)
@@ -95,4 +105,16 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     for key, value in changes.items():
         both_tables = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
         result[key] = merged(result[key], value) if both_tables else value
+    return result
+
+
+def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The reverse of `nested`."""
+    result: dict[str, Any] = {}
+    for key, value in table.items():
+        result |= (
+            dotted(value, f"{prefix}{key}.")
+            if isinstance(value, Mapping)
+            else {prefix + key: value}
+        )
     return result

@@ -15,7 +15,10 @@ _PART = re.compile(r"(.+)\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector)(?:\.
 
 
 def merge(
-    base: dict[str, Tensor], changes: dict[str, Tensor], adapter: Adapter, architecture: Architecture
+    base: dict[str, Tensor],
+    changes: dict[str, Tensor],
+    adapter: Adapter,
+    architecture: Architecture,
 ) -> dict[str, Tensor]:
     """The tensors of base plus adapter."""
     merged = dict(base)

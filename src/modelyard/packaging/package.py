@@ -98,4 +98,6 @@ def _fallbacks(tensors: list[TensorInfo], quant: str) -> list[str]:
     if not odd:
         return []
     types = " or ".join(sorted({info.type.name.lower() for info in odd}))
-    return [f"{counted(len(odd), 'tensor')} fell back to {types}: {quant} needs rows in multiples of {block}."]
+    return [
+        f"{counted(len(odd), 'tensor')} fell back to {types}: {quant} needs rows in multiples of {block}."
+    ]

@@ -16,7 +16,9 @@ def prompting_in(folder: Path, tokenizer: Tokenizer, rows: int) -> Prompting:
         return read_json(folder / name) if (folder / name).exists() else {}
 
     config, tokenizer_config = settings(CONFIG), settings("tokenizer_config.json")
-    special = _special_tokens(settings("special_tokens_map.json")) | _special_tokens(tokenizer_config)
+    special = _special_tokens(settings("special_tokens_map.json")) | _special_tokens(
+        tokenizer_config
+    )
     ends = [tokenizer.token_to_id(special["eos_token"])] if "eos_token" in special else []
     for source in (config, config.get("text_config") or {}, settings("generation_config.json")):
         named = source.get("eos_token_id")

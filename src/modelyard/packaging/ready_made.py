@@ -11,7 +11,12 @@ from modelyard.packaging.gguf_file import Header
 from modelyard.packaging.splitters import splitter_named
 
 _NEEDED = ("context_length", "embedding_length", "block_count")
-_NAMED_TOKENS = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_NAMED_TOKENS = {
+    "bos": "bos_token",
+    "eos": "eos_token",
+    "unknown": "unk_token",
+    "padding": "pad_token",
+}
 
 
 def shape_of(headers: list[Header], where: str) -> Shape:
@@ -38,12 +43,15 @@ def shape_of(headers: list[Header], where: str) -> Shape:
     sizes = sum(header.of_model(f"attention.{part}_length", head_size) for part in ("key", "value"))
     kv_heads = _most(header.of_model("attention.head_count_kv", heads))
     context = header.of_model("context_length")
-    long_rope = any(info.name.startswith("rope_factors") for h in headers for info in h.tensors)
+    tensors = [info for part in headers for info in part.tensors]
+    long_rope = any(info.name.startswith("rope_factors") for info in tensors)
     usual = header.of_model("rope.scaling.original_context_length") if long_rope else None
     return Shape(
         architecture=header.fields["general.architecture"],
-        parameters=sum(info.weights for part in headers for info in part.tensors),
+        parameters=sum(info.weights for info in tensors),
         vocabulary=len(tokens),
+        width=header.of_model("embedding_length"),
+        tied=all(info.name != "output.weight" for info in tensors),
         max_context=context,
         usual_context=usual or context,
         sliding_window=header.of_model("attention.sliding_window") or None,
@@ -70,7 +78,9 @@ def prompting_of(header: Header) -> Prompting:
     return Prompting(
         chat_template=header.fields.get("tokenizer.chat_template"),
         special_tokens={name: tokens[id] for name, id in named.items() if id is not None},
-        end_tokens=sorted({id for role in ("eos", "eot", "eom") if (id := id_of(role)) is not None}),
+        end_tokens=sorted(
+            {id for role in ("eos", "eot", "eom") if (id := id_of(role)) is not None}
+        ),
     )
 
 

@@ -61,7 +61,8 @@ def open_safetensors(file: Path) -> dict[str, Tensor]:
 def cut_short(name: str, actual: int, needed: int | None = None) -> ModelyardError:
     return ModelyardError(
         Code.INVALID_CHECKPOINT,
-        f"{name} is cut short: it ends after {actual:,} bytes" + (f" of {needed:,}." if needed else "."),
+        f"{name} is cut short: it ends after {actual:,} bytes"
+        + (f" of {needed:,}." if needed else "."),
         "Download or copy it again.",
     )
 

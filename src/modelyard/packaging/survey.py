@@ -30,7 +30,9 @@ def survey(spec: Spec, sources: Sources) -> Inputs:
         )
     if spec.base and "adapter" not in [s.layout.form for s in (source, original) if s]:
         raise ModelyardError(
-            Code.INVALID_SPEC, f"{spec.source} is not an adapter, so it has no base.", "Drop --base."
+            Code.INVALID_SPEC,
+            f"{spec.source} is not an adapter, so it has no base.",
+            "Drop --base.",
         )
     reference = _with_base(original, spec, sources) if original else None
     quant = None
@@ -105,7 +107,9 @@ def _base_of(source: Source, spec: Spec, sources: Sources) -> Source:
         message = f"The adapter's base cannot be had. {error.message}"
         raise ModelyardError(error.code, message, f"{error.hint} {hint}") from None
     if base.layout.form != "weights":
-        message = f"The base {name} is not a whole model's weights, but of the form {base.layout.form}."
+        message = (
+            f"The base {name} is not a whole model's weights, but of the form {base.layout.form}."
+        )
         raise ModelyardError(Code.UNSUPPORTED, message, hint)
     return base
 

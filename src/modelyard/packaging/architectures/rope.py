@@ -63,7 +63,9 @@ class Rope(BaseModel, frozen=True):
             own = 0.1 * math.log(max(self.stretch, 1)) + 1
             writer.add_rope_scaling_attn_factors(self.attention_factor / own)
         if self.rope_type == "longrope":
-            growth = math.log(max(self.stretch, 1)) / math.log(self.original_max_position_embeddings)
+            growth = math.log(max(self.stretch, 1)) / math.log(
+                self.original_max_position_embeddings
+            )
             writer.add_rope_scaling_attn_factors(self.attention_factor or math.sqrt(1 + growth))
 
     def tensors(self, head_size: int) -> dict[str, Tensor]:

@@ -35,7 +35,9 @@ class HubId(NamedTuple):
         bare = re.sub(r"^(https?://)?(huggingface\.co|hf\.co)/|^hf://", "", text.strip())
         # As copied from the browser's address bar.
         bare = re.sub(r"^([^/]+/[^/]+)/(?:tree|blob|resolve)/([^/]+)(.*)$", r"\1\3@\2", bare)
-        match = re.fullmatch(rf"({_PART}(?:/{_PART})?)(?:/([^@]+))?(?:@([\w./-]+))?", bare, re.ASCII)
+        match = re.fullmatch(
+            rf"({_PART}(?:/{_PART})?)(?:/([^@]+))?(?:@([\w./-]+))?", bare, re.ASCII
+        )
         if not match or (match[2] and not is_gguf(match[2])):
             raise ModelyardError(
                 Code.SOURCE_NOT_FOUND,

@@ -11,8 +11,8 @@ from modelyard.domain.checkpoint import Checkpoint, File
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.layout import CONFIG, has_tokenizer, is_tokenizer, is_weights
 from modelyard.domain.progress import Meter, Progress
-from modelyard.files import read_bytes
 from modelyard.domain.text import decode
+from modelyard.files import read_bytes
 from modelyard.packaging.sources.downloads import cached, download
 from modelyard.storage.artifacts import ArtifactStore
 

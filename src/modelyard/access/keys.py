@@ -1,0 +1,87 @@
+"""API keys. Only a hash of each is stored."""
+
+import hashlib
+import secrets
+from itertools import count
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.keys import Caller, Key, NewKey, Role
+from modelyard.storage.database import Database, Snapshot
+from modelyard.storage.tables import KeyRow, now
+
+
+class Keyring:
+    def __init__(self, database: Database) -> None:
+        self._callers = Snapshot(database, _load_callers)
+
+    async def identify(self, key: str) -> Caller:
+        if caller := (await self._callers.get()).get(_hashed(key)):
+            return caller
+        raise ModelyardError(
+            Code.UNAUTHORIZED,
+            "The API key is not valid." if key else "No API key was sent.",
+            "Send `Authorization: Bearer KEY`; commands take it from MODELYARD_API_KEY.",
+        )
+
+
+def new_secret() -> str:
+    return f"myd-{secrets.token_urlsafe(32)}"
+
+
+def create(session: Session, name: str, role: Role, secret: str | None = None) -> NewKey:
+    if session.get(KeyRow, name):
+        raise ModelyardError(
+            Code.CONFLICT,
+            f"There has already been a key named {name}.",
+            "Choose another name: releases record their maker by it.",
+        )
+    secret = secret or new_secret()
+    row = KeyRow(name=name, role=role, sha256=_hashed(secret), created_at=now())
+    session.add(row)
+    return NewKey(name=name, role=role, created_at=row.created_at, key=secret)
+
+
+def listed(session: Session) -> list[Key]:
+    rows = session.scalars(select(KeyRow).order_by(KeyRow.created_at))
+    return [Key.model_validate(row, from_attributes=True) for row in rows]
+
+
+def revoke(session: Session, name: str) -> Key:
+    if not (row := session.get(KeyRow, name)):
+        raise ModelyardError(
+            Code.NOT_FOUND, f"There is no key named {name}.", "`modelyard keys list` shows them."
+        )
+    admins = [caller.name for caller in _load_callers(session).values() if caller.is_admin]
+    if admins == [name]:
+        raise ModelyardError(
+            Code.CONFLICT, f"{name} is the only admin key.", "Create another one first."
+        )
+    row.revoked_at = row.revoked_at or now()
+    return Key.model_validate(row, from_attributes=True)
+
+
+def is_first_start(session: Session) -> bool:
+    return session.scalar(select(KeyRow.name).limit(1)) is None
+
+
+def is_known(session: Session, secret: str) -> bool:
+    """Revoked keys count too: they stay revoked."""
+    return session.scalar(select(KeyRow.name).where(KeyRow.sha256 == _hashed(secret))) is not None
+
+
+def add_admin(session: Session, secret: str) -> None:
+    names = (f"admin-{number}" if number > 1 else "admin" for number in count(1))
+    create(session, next(n for n in names if not session.get(KeyRow, n)), Role.ADMIN, secret)
+
+
+def _hashed(secret: str) -> str:
+    # Keys are long and random, so a slow hash would add nothing but latency.
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def _load_callers(session: Session) -> dict[str, Caller]:
+    rows = session.scalars(select(KeyRow).where(KeyRow.revoked_at.is_(None)))
+    return {row.sha256: Caller(name=row.name, role=row.role) for row in rows}

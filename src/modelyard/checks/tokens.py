@@ -1,0 +1,71 @@
+"""The token half of fidelity: prompts get the original's ids, and replies end where its would."""
+
+from contextlib import suppress
+
+from modelyard.domain.errors import ModelyardError
+from modelyard.domain.generation import Message, Options, Sampling
+from modelyard.domain.reference import Answer
+from modelyard.serving.endpoint import Endpoint
+
+
+def _chat(*turns: tuple[str, str]) -> list[Message]:
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+CHATS = [
+    _chat(("user", "Hello!")),
+    _chat(("system", "Be brief."), ("user", " What is 2+2?\n")),
+    _chat(("user", "Grüße, 你好 🙂"), ("assistant", "Hi.\n\n- a\n  - b"), ("user", "a  12")),
+]
+TEXTS = [
+    "Hello, world! It's 2048.",
+    "a  12",
+    "- one\n    - two\n\n\tif x:\n        return 1000000",
+    "naïve café 你好 🙂",
+]
+
+
+async def problems(endpoint: Endpoint, answer: Answer) -> list[str]:
+    found = []
+    for chat, expected in zip(CHATS, answer.chat_ids, strict=False):
+        served = None
+        with suppress(ModelyardError):  # many templates refuse a system message
+            served = endpoint.prompter.encode(chat)
+        if served != expected:
+            found.append(f"A chat {_difference(served, expected)}.")
+    for text, expected in zip(TEXTS, answer.text_ids, strict=True):
+        if (served := endpoint.prompter.tokenize(text)) != expected:
+            found.append(f"The text {text!r} {_difference(served, expected)}.")
+    for id in answer.end_tokens:
+        forced = Options(Sampling(max_tokens=3, temperature=0), logit_bias={id: 1000})
+        (reply,) = (await endpoint.complete(TEXTS[0], forced)).replies
+        if (reply.finish, reply.count, reply.text) != ("stop", 1, ""):
+            found.append(f"Generation does not stop on the end token {id}.")
+    return found
+
+
+async def warnings(endpoint: Endpoint, answer: Answer) -> list[str]:
+    """Neither of these changes what is served. They matter to whoever takes the files elsewhere."""
+    others: dict[str, list[list[int] | None]] = {"transformers' own class": [*answer.class_ids]}
+    try:
+        async with endpoint.pool().replica() as replica:
+            others["The GGUF file's own tokenizer"] = [await replica.tokenize(t) for t in TEXTS]
+    except ModelyardError:
+        others["The GGUF file's own tokenizer"] = [[]]
+    found = []
+    for name, ids in others.items():
+        pairs = zip(TEXTS, ids, answer.text_ids, strict=False)
+        if differing := [text for text, got, own in pairs if got not in (None, own)]:
+            found.append(
+                f"{name} splits {differing[0]!r:.30} unlike tokenizer.json, which is used here."
+            )
+    return found
+
+
+def _difference(served: list[int] | None, expected: list[int] | None) -> str:
+    if served is None or expected is None:
+        return f"is refused by {'the served' if served is None else 'the original'} template alone"
+    pairs = enumerate(zip(served, expected, strict=False))
+    place = next((at for at, (a, b) in pairs if a != b), min(len(served), len(expected)))
+    ours, theirs = served[place : place + 4], expected[place : place + 4]
+    return f"has the ids {ours} from token {place} on, where the original has {theirs}"

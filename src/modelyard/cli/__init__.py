@@ -1,0 +1,20 @@
+"""The `modelyard` command."""
+
+import os
+import signal
+import sys
+
+from modelyard.cli.app import app
+from modelyard.cli.output import print_error
+from modelyard.domain.errors import ModelyardError
+from modelyard.domain.telemetry import NO_TELEMETRY
+
+
+def main() -> None:
+    os.environ.update(NO_TELEMETRY)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that both stop a server cleanly
+    try:
+        app(prog_name="modelyard")
+    except ModelyardError as error:
+        print_error(error, as_json="--json" in sys.argv)
+        sys.exit(error.exit_status)

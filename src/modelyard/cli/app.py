@@ -1,0 +1,39 @@
+"""The commands, in the order that `--help` lists them."""
+
+from typing import Annotated
+
+import typer
+
+from modelyard.cli import chat, keys, lifecycle, looking, releasing
+
+app = typer.Typer(
+    help="Release a model: quantize it, prove it against the original, serve it and gate it.",
+    epilog="Exit status: 0 done; 1 the model failed a check; 2 the input or call is wrong; "
+    "3 the machine or a service failed.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata
+
+        print(metadata.version("modelyard"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
+
+
+for _module in (releasing, looking, chat, lifecycle):
+    app.add_typer(_module.commands)
+app.add_typer(keys.commands, name="keys")

@@ -1,0 +1,83 @@
+"""Reaching a server for one command: the one that is named, the home's, or one of our own."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Self, TypeVar
+
+from modelyard.client.api import Client
+from modelyard.client.discovery import running_server
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.settings import Settings, load_settings
+
+T = TypeVar("T")
+
+_PATIENCE_SECONDS = 40  # for another command's server to come up, or to finish going down
+_RESTART_SECONDS = 10  # for a server that went away in mid-command to come back
+
+
+class Connection:
+    client: Client
+    temporary = False  # whether the server goes when some command ends
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        self._settings = settings or load_settings()
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._connect()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    def call(self, call: Callable[[Client], T]) -> T:
+        """Another command's server may end at any moment; then this command starts its own."""
+        return self.persist(call) if self.temporary else call(self.client)
+
+    def persist(self, call: Callable[[Client], T]) -> T:
+        """Make a call that can be made twice, again if the server is replaced meanwhile."""
+        lost_at = None
+        while True:
+            started = time.monotonic()
+            try:
+                return call(self.client)
+            except ModelyardError as error:
+                if lost_at is None or time.monotonic() - started > _RESTART_SECONDS:
+                    lost_at = time.monotonic()
+                if (
+                    not error.is_a(Code.UNREACHABLE)
+                    or time.monotonic() - lost_at > _RESTART_SECONDS
+                ):
+                    raise
+            time.sleep(0.5)
+            if self.temporary or running_server(self._settings):
+                self._connect()
+
+    def _connect(self) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        url = self._settings.url
+        while not url:
+            if server := running_server(self._settings):
+                url, self.temporary = server.url, server.temporary
+                break
+            from modelyard.server.process import Server  # slow to import, and often not needed
+
+            try:
+                self._stack.enter_context(Server(self._settings, temporary=True))
+            except ModelyardError as error:
+                if not error.is_a(Code.CONFLICT) or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.2)
+        self.client = self._stack.enter_context(Client(url))
+
+
+def require_lasting_server() -> None:
+    settings = load_settings()
+    server = running_server(settings)
+    if not settings.url and (not server or server.temporary):
+        raise ModelyardError(
+            Code.INVALID_REQUEST,
+            "--no-wait needs a server to go on with the work, and none is running.",
+            "Start one with `modelyard serve`, or drop --no-wait.",
+        )

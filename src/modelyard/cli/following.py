@@ -1,0 +1,80 @@
+"""Showing a release's stages as they run, on standard error."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from modelyard.cli.connection import Connection
+from modelyard.cli.output import err, plain, styled, tell
+from modelyard.domain.progress import Progress
+from modelyard.domain.release import Release, Stage
+from modelyard.domain.status import StageStatus
+
+Show = Callable[[Release], object]
+
+
+def follow(connection: Connection, release: Release) -> Release:
+    if release.finished:
+        return release
+    with _live_bars() if err.is_terminal else _lines() as show:
+        return connection.persist(lambda client: client.wait(release.id, show))
+
+
+@contextmanager
+def upload_bar() -> Iterator[Progress]:
+    with Live(console=err, transient=True, refresh_per_second=4) as live:
+
+        def show(share: float, detail: str) -> None:
+            stage = Stage(name="upload", status=StageStatus.RUNNING, progress=share, detail=detail)
+            live.update(_bars([stage]))
+
+        yield show
+
+
+@contextmanager
+def _live_bars() -> Iterator[Show]:
+    with Live(console=err, refresh_per_second=4) as live:
+        yield lambda release: live.update(
+            Group(Text(release.id, "bold"), _bars(release.stages), "")
+        )
+
+
+@contextmanager
+def _lines() -> Iterator[Show]:
+    """For a log file: one line as each stage starts, and one as it ends."""
+    seen: dict[str, StageStatus] = {}
+
+    def show(release: Release) -> None:
+        for stage in release.stages:
+            if stage.status not in (seen.get(stage.name), StageStatus.WAITING):
+                ended = (
+                    f" in {stage.seconds:.1f} s. {stage.detail}"
+                    if stage.seconds is not None
+                    else ""
+                )
+                tell(f"{release.id} {stage.name}: {stage.status}{ended}")
+            seen[stage.name] = stage.status
+
+    yield show
+
+
+def _bars(stages: list[Stage]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    for width in (7, 20, 9, 7):
+        table.add_column(width=width, no_wrap=True)
+    table.add_column(no_wrap=True, overflow="ellipsis", max_width=max(err.width - 52, 1))
+    for stage in stages:
+        running = stage.status is StageStatus.RUNNING
+        table.add_row(
+            stage.name,
+            ProgressBar(total=1, completed=stage.progress),
+            f"{stage.progress:.0%}" if running else styled(stage.status),
+            "" if stage.seconds is None else f"{stage.seconds:.1f} s",
+            Text(plain(stage.detail), "dim"),
+        )
+    return table

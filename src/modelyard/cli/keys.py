@@ -1,0 +1,61 @@
+"""`keys create`, `keys list` and `keys revoke`."""
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Argument, Option, Typer
+
+from modelyard.cli.calling import call_and_print
+from modelyard.cli.options import Json
+from modelyard.cli.output import print_rows, say, tell
+
+if TYPE_CHECKING:
+    from modelyard.domain.keys import Key, NewKey
+
+commands = Typer(help="Manage API keys.", no_args_is_help=True)
+
+KeyName = Annotated[str, Argument(metavar="NAME", help="Who or what the key is for.")]
+
+
+@commands.command()
+def create(
+    name: KeyName,
+    role: Annotated[
+        Literal["inference", "submitter", "admin"],
+        Option(help="inference calls models; submitter also releases; admin does all."),
+    ] = "inference",
+    as_json: Json = False,
+) -> None:
+    """Make a key. It is shown once: only its hash is stored."""
+
+    def show(key: "NewKey") -> None:
+        tell(f"The {key.role} key {key.name}, which will not be shown again:")
+        say(key.key)
+
+    call_and_print(lambda client: client.create_key(name, role), show, as_json)
+
+
+@commands.command("list")
+def list_keys(as_json: Json = False) -> None:
+    """List keys."""
+
+    def show(keys: list["Key"]) -> None:
+        rows = (
+            (
+                k.name,
+                k.role,
+                f"{k.created_at.astimezone():%Y-%m-%d}",
+                "revoked" * bool(k.revoked_at),
+            )
+            for k in keys
+        )
+        print_rows(rows, ("name", "role", "made", ""))
+
+    call_and_print(lambda client: client.keys(), show, as_json)
+
+
+@commands.command()
+def revoke(name: KeyName, as_json: Json = False) -> None:
+    """Make a key useless, at once and for good."""
+    call_and_print(
+        lambda c: c.revoke_key(name), lambda key: say(f"{key.name} is revoked."), as_json
+    )

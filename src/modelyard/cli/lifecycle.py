@@ -1,0 +1,102 @@
+"""The commands that change where a release stands, and `policy` and `gc`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option, Typer
+
+from modelyard.cli.calling import call_and_print
+from modelyard.cli.options import Assignments, Json, ModelName, NoWait, Ref
+from modelyard.cli.output import print_rows, say, tell
+from modelyard.domain.text import counted, size
+
+if TYPE_CHECKING:
+    from modelyard.domain.release import Collected, Model, Release
+
+commands = Typer()
+
+
+@commands.command()
+def cancel(ref: Ref, as_json: Json = False) -> None:
+    """Stop a release that still has stages to run."""
+    call_and_print(lambda client: client.cancel(ref), _print_standing, as_json)
+
+
+@commands.command()
+def retry(ref: Ref, no_wait: NoWait = False, as_json: Json = False) -> None:
+    """Go on with a failed or cancelled release, from the stage where it stopped."""
+    from modelyard.cli.submitting import run_pipeline
+
+    run_pipeline(lambda client: client.retry(ref), wait=not no_wait, as_json=as_json)
+
+
+@commands.command()
+def deactivate(ref: Ref, as_json: Json = False) -> None:
+    """Stop serving a release, and keep its artifact."""
+    call_and_print(lambda client: client.deactivate(ref), _print_standing, as_json)
+
+
+@commands.command()
+def redeploy(ref: Ref, no_wait: NoWait = False, as_json: Json = False) -> None:
+    """Bring an inactive release back, through its checks."""
+    from modelyard.cli.submitting import run_pipeline
+
+    run_pipeline(lambda client: client.redeploy(ref), wait=not no_wait, as_json=as_json)
+
+
+@commands.command()
+def teardown(ref: Ref, as_json: Json = False) -> None:
+    """End a release for good. Its record stays, and gc may take its artifact."""
+    call_and_print(lambda client: client.teardown(ref), _print_standing, as_json)
+
+
+@commands.command()
+def promote(ref: Ref, as_json: Json = False) -> None:
+    """Make a release the one that its model's name answers with."""
+    call_and_print(lambda client: client.promote(ref), _print_standing, as_json)
+
+
+@commands.command()
+def rollback(model: ModelName, as_json: Json = False) -> None:
+    """Make the release that was live before this one live again."""
+    call_and_print(lambda client: client.rollback(model), _print_standing, as_json)
+
+
+@commands.command()
+def policy(model: ModelName, assignments: Assignments = None, as_json: Json = False) -> None:
+    """Show or change how a model's releases are promoted, and the limits that they must meet."""
+    from modelyard.domain import strict
+    from modelyard.domain.policy import Policy
+
+    changes = strict.assignments(Policy, assignments or [])
+    call_and_print(
+        lambda client: client.set_policy(model, **changes) if changes else client.model(model),
+        _print_policy,
+        as_json,
+    )
+
+
+@commands.command()
+def gc(
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Remove the artifacts and uploads that no release needs."""
+
+    def show(gone: "Collected") -> None:
+        what = f"{counted(len(gone.artifacts), 'artifact')} and {counted(gone.uploads, 'upload')}"
+        say(f"{'Would remove' if dry_run else 'Removed'} {what}: {size(gone.bytes)}.")
+
+    call_and_print(lambda client: client.gc(dry_run=dry_run), show, as_json)
+
+
+def _print_standing(release: "Release") -> None:
+    say(f"{release.id} is {'live' if release.live else release.status}.")
+    if release.history[-1].reason.endswith("while it was live."):
+        tell(f"{release.model} has no live release now. Promote one, or roll back.")
+
+
+def _print_policy(model: "Model") -> None:
+    from modelyard.domain.strict import dotted
+
+    keys = dotted(model.policy.model_dump())
+    print_rows((key, "not set" if value is None else str(value)) for key, value in keys.items())

@@ -1,0 +1,118 @@
+"""`list`, `show`, `logs` and `launch-plan`."""
+
+import shlex
+import time
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from modelyard.cli.calling import call_and_print
+from modelyard.cli.options import Json, Ref
+from modelyard.cli.output import print_json, print_rows, say, styled, tell
+from modelyard.domain.status import Status
+from modelyard.domain.text import counted, size
+
+if TYPE_CHECKING:
+    from modelyard.domain.launch import LaunchPlan
+    from modelyard.domain.release import LogLine, Release
+
+commands = Typer()
+
+
+@commands.command("list")
+def list_releases(
+    model: Annotated[str | None, Argument(metavar="MODEL", help="Only this model's.")] = None,
+    status: Annotated[Status | None, Option(help="Only those with this status.")] = None,
+    limit: Annotated[int, Option(min=1, help="At most this many, newest first.")] = 100,
+    as_json: Json = False,
+) -> None:
+    """List releases."""
+    call_and_print(lambda c: list(islice(c.releases(model, status), limit)), _print_list, as_json)
+
+
+@commands.command()
+def show(ref: Ref, as_json: Json = False) -> None:
+    """Show a release's evidence, stages and history."""
+    from modelyard.cli.report import print_record
+
+    call_and_print(lambda client: client.show(ref), print_record, as_json)
+
+
+@commands.command()
+def logs(
+    ref: Ref,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on until no stage is left.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show a release's log."""
+    from modelyard.cli.connection import Connection
+
+    lines: list[LogLine] = []
+    with Connection() as connection:
+        while True:
+            release = connection.call(lambda client: client.show(ref))
+            new = connection.call(lambda client: client.logs(ref, lines[-1].id if lines else 0))
+            lines += new
+            for line in () if as_json else new:
+                say(f"{line.at.astimezone():%Y-%m-%d %H:%M:%S}  {line.stage:<7}  {line.text}")
+            if release.finished or not follow:
+                break
+            time.sleep(0.3)
+    if as_json:
+        print_json(lines)
+
+
+@commands.command()
+def launch_plan(
+    ref: Ref,
+    target: Annotated[str | None, Option(metavar="T", help="The server's own unless set.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show exactly how a release's replica is started."""
+    call_and_print(lambda client: client.launch_plan(ref, target), _print_plan, as_json)
+
+
+def _print_list(releases: list["Release"]) -> None:
+    if not releases:
+        return tell("There are no releases. `modelyard release SOURCE` makes one.")
+
+    def metric(release: "Release", check: str, name: str, layout: str) -> str:
+        value = release.checks[check].metrics.get(name) if check in release.checks else None
+        return "" if value is None else layout.format(value)
+
+    rows = (
+        (
+            release.id,
+            styled(release.status),
+            styled("live" * release.live),
+            release.artifact.quant if release.artifact else "",
+            size(release.artifact.bytes) if release.artifact else "",
+            metric(release, "fidelity", "kl", "{:.2g}"),
+            metric(release, "stress", "latency", "{:.3g} s"),
+            release.created_by,
+            f"{release.created_at.astimezone():%Y-%m-%d %H:%M}",
+            " ".join(release.spec.get("note", "").split()),
+        )
+        for release in releases
+    )
+    return print_rows(
+        rows, ("release", "status", "", "quant", "size", "KL", "latency", "by", "made", "note")
+    )
+
+
+def _print_plan(plan: "LaunchPlan") -> None:
+    launch = plan.launch
+    print_rows(
+        [
+            ("release", plan.release),
+            ("target", plan.target),
+            ("replica set", plan.replica_set),
+            ("artifact", launch.artifact),
+            ("engine", f"{launch.engine} ({plan.engine_version})"),
+            ("context", f"{counted(launch.slots, 'slot')} of {launch.context:,} tokens"),
+            ("memory", f"about {size(launch.memory_bytes)}"),
+        ]
+    )
+    variables = [f"{name}={shlex.quote(value)}" for name, value in plan.command.env.items()]
+    say("\n" + " ".join([*variables, shlex.join(plan.command.argv)]))

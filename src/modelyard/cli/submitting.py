@@ -1,0 +1,128 @@
+"""What the commands that run the pipeline do. They import this only when they are run."""
+
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from modelyard.cli.connection import Connection, require_lasting_server
+from modelyard.cli.following import follow, upload_bar
+from modelyard.cli.output import print_error, print_json, say, tell
+from modelyard.cli.report import print_report
+from modelyard.cli.snippets import snippets
+from modelyard.client.api import Client
+from modelyard.client.discovery import running_server
+from modelyard.client.specs import make_spec
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.quant import AUTO
+from modelyard.domain.release import Release
+from modelyard.domain.spec import Spec
+from modelyard.domain.status import ACTIVE
+from modelyard.domain.strict import assignments, merged, nested
+from modelyard.settings import Settings, load_settings
+
+
+def spec_from(flags: dict[str, Any], pairs: list[str] | None, file: Path | None) -> Spec:
+    return make_spec(merged(nested(flags), assignments(Spec, pairs or [])), file)
+
+
+def serve(host: str, port: int | None) -> None:
+    from modelyard.server.process import Server
+
+    settings = load_settings()
+    _log_to_standard_error()
+    with suppress(KeyboardInterrupt), Server(settings, host, port) as server:
+        tell(f"Serving at {server.url}, from {settings.home}. Ctrl-C stops it.")
+        if not settings.api_key:
+            tell(f"The admin key is in {settings.key_file}.")
+        server.wait()
+
+
+def up(spec: Spec, host: str, port: int | None, *, yes: bool, as_json: bool) -> None:
+    from modelyard.server.process import Server
+
+    settings = load_settings().model_copy(update={"url": None})
+    if (other := running_server(settings)) and not other.temporary:
+        _release_and_invite(settings, spec, yes, as_json)
+        return tell(f"The server that was already running at {other.url} is serving it.")
+    _log_to_standard_error()
+    with Server(settings, host, port, key_file=True) as server:
+        _release_and_invite(settings, spec, yes, as_json)
+        tell(f"Serving at {server.url}. Ctrl-C stops it.")
+        with suppress(KeyboardInterrupt):
+            server.wait()
+    return None
+
+
+def release(spec: Spec, *, yes: bool, wait: bool, as_json: bool) -> None:
+    run_pipeline(lambda client: _submit(client, spec, yes), wait=wait, as_json=as_json)
+
+
+def run_pipeline(start: Callable[[Client], Release], *, wait: bool, as_json: bool) -> None:
+    if not wait:
+        require_lasting_server()
+    with Connection() as connection:
+        release = connection.call(start)
+        _conclude(follow(connection, release) if wait else release, as_json)
+        if connection.temporary:
+            tell("\nNothing is left serving: no server was running. `modelyard serve` starts one.")
+
+
+def _release_and_invite(settings: Settings, spec: Spec, yes: bool, as_json: bool) -> None:
+    with Connection(settings) as connection:
+        release = follow(connection, _submit(connection.client, spec, yes))
+        _conclude(release, as_json)
+        ways = snippets(release, connection.client.url, settings)
+    write = tell if as_json else say
+    write(
+        f"\nTalk to it, in another terminal:\n\n{ways['chat']}\n\n{ways['curl']}\n\n{ways['python']}\n"
+    )
+
+
+def _submit(client: Client, spec: Spec, yes: bool) -> Release:
+    def submit() -> Release:
+        with upload_bar() as progress:
+            return client.release(spec, wait=False, on_upload=progress)
+
+    if yes and spec.quant == AUTO:
+        client.install_llama_quantize()
+    try:
+        return submit()
+    except ModelyardError as error:
+        if not error.is_a(Code.TOOL_MISSING) or not (yes or _agrees(error)):
+            raise
+    tell("Installing llama.cpp from conda-forge into the home.")
+    client.install_llama_quantize()
+    return submit()
+
+
+def _agrees(error: ModelyardError) -> bool:
+    question = f"{error.message} Install it from conda-forge into the home?"
+    return sys.stdin.isatty() and typer.confirm(question, err=True)
+
+
+def _conclude(release: Release, as_json: bool) -> None:
+    """Report, and exit with the status of whatever stopped the release."""
+    if as_json:
+        print_json(release)
+    else:
+        print_report(release)
+    if release.status in ACTIVE:
+        return
+    if release.error:
+        error = ModelyardError.from_json(release.error.model_dump())
+    else:
+        last = release.history[-1]
+        error = ModelyardError(
+            Code.CANCELLED, f"{release.id} was made {release.status} by {last.by}."
+        )
+    print_error(error)
+    raise typer.Exit(error.exit_status)
+
+
+def _log_to_standard_error() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)

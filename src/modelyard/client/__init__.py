@@ -1,0 +1,1 @@
+"""The Python API, on which the commands are built."""

@@ -1,0 +1,192 @@
+"""`modelyard.Client`."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from modelyard.client.discovery import home_key, read_announcement, running_server
+from modelyard.client.specs import make_spec
+from modelyard.client.transport import Transport, checked_url
+from modelyard.client.uploads import upload
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.keys import Key, NewKey
+from modelyard.domain.launch import LaunchPlan
+from modelyard.domain.names import Ref, checked_name
+from modelyard.domain.progress import Progress, unreported
+from modelyard.domain.release import Collected, LogLine, Model, Release, ServerInfo, Submission
+from modelyard.domain.spec import Spec
+from modelyard.domain.strict import merged
+from modelyard.folders import locate
+from modelyard.settings import load_settings
+
+_POLL_SECONDS = 0.2
+_PAGE = 100
+
+
+class Client:
+    """Manages releases on one server. Every failure is a `ModelyardError`.
+
+    `url` and `api_key` default to MODELYARD_URL and MODELYARD_API_KEY, and then to the server
+    that is running in this machine's home. A `ref` is `model:v3`, or `model` for its live release.
+    """
+
+    def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
+        settings = load_settings()
+        if not (url := url or settings.url):
+            if not (server := running_server(settings)):
+                raise ModelyardError(
+                    Code.UNREACHABLE,
+                    f"No server is running in {settings.home}.",
+                    "Start one with `modelyard serve`, or set MODELYARD_URL.",
+                )
+            url = server.url
+        url = checked_url(url)
+        self._transport = Transport(url, api_key or settings.api_key or home_key(settings, url))
+        self._call = self._transport.call
+
+    @property
+    def url(self) -> str:
+        """An OpenAI client's base URL is this and `/v1`."""
+        return self._transport.url
+
+    @property
+    def api_key(self) -> str | None:
+        return self._transport.key
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def server(self) -> ServerInfo:
+        return self._call(ServerInfo, "GET", "/api/server")
+
+    def release(
+        self,
+        source: Spec | str | os.PathLike[str],
+        *,
+        wait: bool = True,
+        on_upload: Progress = unreported,
+        **keys: Any,
+    ) -> Release:
+        """Release a checkpoint. `keys` are a spec's, such as `quant="q5_0"`.
+
+        A release that fails is returned, with its `error`; one that is refused raises.
+        """
+        if isinstance(source, Spec):
+            given = source.model_dump(exclude_defaults=True)
+        else:
+            given = {"source": source if isinstance(source, str) else Path(source)}
+        spec = make_spec(merged(given, keys))
+        local = [n for n in (spec.source, spec.original, spec.base) if n and Path(n).is_absolute()]
+        uploads = {
+            name: upload(self._transport, locate(Path(name), spec.quant), on_upload)
+            for name in (local if local and not self._shares_disk() else ())
+        }
+        body = Submission(spec=spec, uploads=uploads).model_dump(mode="json", exclude_defaults=True)
+        release = self._call(Release, "POST", "/api/releases", json=body)
+        return self.wait(release.id) if wait else release
+
+    def wait(self, ref: str, on_change: Callable[[Release], object] | None = None) -> Release:
+        """Return once no stage is left to run."""
+        last = None
+        while True:
+            release = self.show(last.id if last else ref)
+            if on_change and release != last:
+                on_change(release)
+            if release.finished:
+                return release
+            last = release
+            time.sleep(_POLL_SECONDS)
+
+    def releases(self, model: str | None = None, status: str | None = None) -> Iterator[Release]:
+        """Newest first."""
+        query = {"model": model, "status": status, "limit": _PAGE}
+        while page := self._call(list[Release], "GET", "/api/releases", params=query):
+            yield from page
+            query["after"] = page[-1].id
+
+    def show(self, ref: str) -> Release:
+        return self._call(Release, "GET", _release(ref))
+
+    def logs(self, ref: str, after: int = 0) -> list[LogLine]:
+        """The lines whose `id` is above `after`."""
+        return self._call(list[LogLine], "GET", f"{_release(ref)}/logs", params={"after": after})
+
+    def launch_plan(self, ref: str, target: str | None = None) -> LaunchPlan:
+        return self._call(
+            LaunchPlan, "GET", f"{_release(ref)}/launch-plan", params={"target": target}
+        )
+
+    def cancel(self, ref: str) -> Release:
+        return self._call(Release, "POST", f"{_release(ref)}/cancel")
+
+    def retry(self, ref: str) -> Release:
+        """Go on from the stage that failed. It does not wait; `wait` does."""
+        return self._call(Release, "POST", f"{_release(ref)}/retry")
+
+    def deactivate(self, ref: str) -> Release:
+        return self._call(Release, "POST", f"{_release(ref)}/deactivate")
+
+    def redeploy(self, ref: str) -> Release:
+        """Bring an inactive release back, through its checks. It does not wait; `wait` does."""
+        return self._call(Release, "POST", f"{_release(ref)}/redeploy")
+
+    def teardown(self, ref: str) -> Release:
+        return self._call(Release, "POST", f"{_release(ref)}/teardown")
+
+    def promote(self, ref: str) -> Release:
+        return self._call(Release, "POST", f"{_release(ref)}/promote")
+
+    def rollback(self, model: str) -> Release:
+        return self._call(Release, "POST", f"/api/models/{_part(model)}/rollback")
+
+    def models(self) -> list[Model]:
+        return self._call(list[Model], "GET", "/api/models")
+
+    def model(self, name: str) -> Model:
+        return self._call(Model, "GET", f"/api/models/{_part(name)}")
+
+    def set_policy(self, model: str, /, **keys: Any) -> Model:
+        """Change the keys that are given. None puts one back to its default."""
+        return self._call(Model, "PATCH", f"/api/models/{_part(model)}/policy", json=keys)
+
+    def gc(self, *, dry_run: bool = False) -> Collected:
+        return self._call(Collected, "POST", "/api/gc", params={"dry_run": dry_run})
+
+    def install_llama_quantize(self) -> None:
+        """Have the server install what K-quants need from conda-forge, unless it has it."""
+        self._call(type(None), "PUT", "/api/tools/llama-quantize")
+
+    def create_key(self, name: str, role: str = "inference") -> NewKey:
+        return self._call(NewKey, "POST", "/api/keys", json={"name": name, "role": role})
+
+    def keys(self) -> list[Key]:
+        return self._call(list[Key], "GET", "/api/keys")
+
+    def revoke_key(self, name: str) -> Key:
+        return self._call(Key, "DELETE", f"/api/keys/{_part(name)}")
+
+    def _shares_disk(self) -> bool:
+        info = self.server()
+        notice = read_announcement(Path(info.address_file)) if info.address_file else None
+        return bool(notice and notice.instance == info.instance)
+
+
+def _release(ref: str) -> str:
+    return f"/api/releases/{Ref.parse(ref)}"
+
+
+def _part(name: str) -> str:
+    try:
+        return checked_name(name)
+    except ValueError as error:
+        raise ModelyardError(
+            Code.INVALID_REQUEST, f"{name!r:.120} is not a name.", f"{error}."
+        ) from None

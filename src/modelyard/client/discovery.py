@@ -1,0 +1,52 @@
+"""How a command finds its home's server: through a file that the server leaves there."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from pydantic import BaseModel
+
+from modelyard.domain.release import ServerInfo
+from modelyard.files import write_atomically
+from modelyard.settings import Settings
+
+
+class Announcement(BaseModel):
+    url: str
+    instance: str
+    temporary: bool
+    pid: int
+    started: float  # with the pid, this tells the server from a later process of that number
+
+
+def announce(settings: Settings, url: str, info: ServerInfo, pid: int) -> None:
+    started = psutil.Process(pid).create_time()
+    notice = Announcement(
+        url=url, instance=info.instance, temporary=info.temporary, pid=pid, started=started
+    )
+    write_atomically(settings.address_file, notice.model_dump_json())
+
+
+def read_announcement(file: Path) -> Announcement | None:
+    with suppress(OSError, ValueError):
+        return Announcement.model_validate_json(file.read_bytes())
+    return None
+
+
+def running_server(settings: Settings) -> Announcement | None:
+    """A killed server leaves its file behind, and its port may be a stranger's by now."""
+    if notice := read_announcement(settings.address_file):
+        with suppress(psutil.Error):
+            process = psutil.Process(notice.pid)
+            if abs(process.create_time() - notice.started) < 5 and process.status() != "zombie":
+                return notice
+    return None
+
+
+def home_key(settings: Settings, url: str) -> str | None:
+    """The home's admin key, which goes to the home's own server and to no other."""
+    server = running_server(settings)
+    if server and url.replace("//localhost:", "//127.0.0.1:") == server.url:
+        with suppress(OSError):
+            return settings.key_file.read_text().strip()
+    return None

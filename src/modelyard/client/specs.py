@@ -1,0 +1,56 @@
+"""Making a spec on the user's side, where their paths mean something."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from modelyard.client.prompt_files import read_prompts
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.spec import Spec
+from modelyard.domain.strict import merged, parse
+from modelyard.files import read_toml
+from modelyard.folders import as_path, locate, named_base
+
+SOURCE_KEYS = ("source", "original", "base")
+
+
+def make_spec(keys: Mapping[str, Any], file: Path | None = None) -> Spec:
+    """`keys` over those of `file`. Paths in the file count from its own folder."""
+    saved = _settled(read_toml(file), file.absolute().parent) if file else {}
+    table = merged(saved, _settled(keys, Path.cwd()))
+    if "source" not in table and not set(table) - set(Spec.model_fields):
+        raise ModelyardError(
+            Code.INVALID_SPEC, "No source was given.", "Name a hub id, a folder or a GGUF file."
+        )
+    spec = parse(Spec, table)
+    for name in (spec.source, spec.original, spec.base):
+        if name and Path(name).is_absolute():
+            located = locate(Path(name), spec.quant if name == spec.source else None)
+            if not spec.base and (base := _local_base(named_base(located), located.folder)):
+                spec = spec.model_copy(update={"base": base})
+    return spec
+
+
+def _settled(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """With paths made absolute, and the file of prompts read."""
+    table = copy.deepcopy(dict(keys))
+    for key in SOURCE_KEYS:
+        name = str(table[key]) if isinstance(table.get(key), str | Path) else ""
+        if name:
+            path = as_path(name, folder) or (
+                folder / name if isinstance(table[key], Path) else None
+            )
+            table[key] = str(path.resolve() if path.is_dir() else path) if path else name
+    checks = table.get("checks")
+    fidelity = checks.get("fidelity") if isinstance(checks, dict) else None
+    if isinstance(fidelity, dict) and isinstance(fidelity.get("prompts"), str | Path):
+        fidelity["prompts"] = read_prompts(folder / Path(fidelity["prompts"]).expanduser())
+    return table
+
+
+def _local_base(name: str | None, adapter: Path) -> str | None:
+    """An adapter names its base as the training script did, often by a relative path."""
+    folders = (Path.cwd(), adapter.parent, adapter.parent.parent)
+    paths = (as_path(name, folder) for folder in folders) if name else ()
+    return next((str(path.resolve()) for path in paths if path and path.is_dir()), None)

@@ -1,0 +1,68 @@
+"""HTTP calls to a server, with every failure as a `ModelyardError`."""
+
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import httpx2
+from pydantic import TypeAdapter, ValidationError
+
+from modelyard.domain.errors import Code, ModelyardError
+
+T = TypeVar("T")
+
+# Reading is patient: a submission may have a large folder to checksum.
+_TIMEOUT = httpx2.Timeout(3600, connect=10)
+
+
+def http_client(url: str, **options: Any) -> httpx2.Client:
+    is_local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")  # never by a proxy
+    return httpx2.Client(timeout=_TIMEOUT, trust_env=not is_local, **options)
+
+
+def checked_url(url: str) -> str:
+    try:
+        parts = urlsplit(url.strip())
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ModelyardError(
+            Code.INVALID_SETTINGS,
+            f"{url!r} is not a server's address.",
+            "Write it as http://HOST:PORT in MODELYARD_URL.",
+        )
+    return url.strip().rstrip("/").removesuffix("/v1")
+
+
+class Transport:
+    def __init__(self, url: str, key: str | None) -> None:
+        self.url, self.key = url, key
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._http = http_client(url, base_url=url, headers=headers)
+
+    def call(self, returns: type[T], method: str, path: str, **request: Any) -> T:
+        if "params" in request:
+            request["params"] = {k: v for k, v in request["params"].items() if v is not None}
+        try:
+            response = self._http.request(method, path, **request)
+        except httpx2.HTTPError as error:
+            raise self._unreachable(f"does not answer ({type(error).__name__})") from None
+        try:
+            if response.is_success:
+                return TypeAdapter(returns).validate_json(response.content or b"null")
+            refusal = ModelyardError.from_json(response.json()["error"])
+        except (ValidationError, ValueError, KeyError, TypeError):
+            raise self._unreachable(
+                f"gave a {response.status_code} that is not Modelyard's"
+            ) from None
+        raise refusal
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _unreachable(self, why: str) -> ModelyardError:
+        return ModelyardError(
+            Code.UNREACHABLE,
+            f"The server at {self.url} {why}.",
+            "Start it with `modelyard serve`, or check MODELYARD_URL.",
+        )

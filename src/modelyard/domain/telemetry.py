@@ -1,0 +1,9 @@
+"""Nothing phones home."""
+
+# Set by every command before any library is imported, and for every job and replica.
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+    "USE_HUB_KERNELS": "0",
+}

@@ -1,0 +1,36 @@
+"""What is asked of an engine. Prompts arrive as token ids, so all engines behave alike."""
+
+from collections.abc import AsyncGenerator
+from pathlib import Path
+from typing import Protocol
+
+import aiohttp
+
+from modelyard.domain.generation import Delta, Options
+from modelyard.domain.launch import Address, Command, Launch
+
+
+class Replica(Protocol):
+    """A running engine."""
+
+    async def is_up(self) -> bool: ...
+
+    def generate(self, prompt: list[int], options: Options) -> AsyncGenerator[Delta, None]:
+        """Each reply's last delta has a `finish`. Closing the stream ends the work.
+
+        `options.n` is at most the replica's slots, and `max_tokens` is set and fits its context.
+        """
+
+    async def tokenize(self, text: str) -> list[int] | None:
+        """By the tokenizer inside the weights file, if the engine reads one."""
+
+
+class Engine(Protocol):
+    def version(self) -> str: ...
+
+    def command(self, launch: Launch, folder: Path) -> Command:
+        """How to run the artifact in `folder`, on loopback and behind a key."""
+
+    def connect(
+        self, launch: Launch, address: Address, session: aiohttp.ClientSession
+    ) -> Replica: ...

@@ -1,0 +1,1 @@
+"""Heavy work, run as `python -m modelyard.jobs KIND INPUT OUTPUT`. No job opens the database."""

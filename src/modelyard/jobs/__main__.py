@@ -1,0 +1,61 @@
+"""Runs one job: reads its order, reports progress, and writes its outcome."""
+
+import errno
+import json
+import sys
+import time
+import traceback
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from modelyard import machine
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.release import Problem
+from modelyard.files import write_atomically
+from modelyard.jobs.orders import ORDERS, Outcome, Place, Step
+
+
+class _Reporter:
+    def __init__(self) -> None:
+        self._last = 0.0
+
+    def __call__(self, share: float, detail: str) -> None:
+        if time.monotonic() - self._last > 0.1:
+            self._last = time.monotonic()
+            print(Step(progress=share, detail=detail).model_dump_json(), flush=True)
+
+
+def main(kind: str, input: str, output: str) -> int:
+    given = json.loads(Path(input).read_bytes())
+    order, place = ORDERS[kind].model_validate(given["order"]), Place(**given["place"])
+    outcome: Outcome[Any] = Outcome[order.result]()  # type: ignore[name-defined]
+    try:
+        outcome.result = import_module(f"modelyard.jobs.{kind}").run(order, place, _Reporter())
+    except Exception as error:
+        outcome.error = Problem(**_explained(kind, error).to_json())
+    outcome.peak_memory = machine.peak_memory()
+    write_atomically(Path(output), outcome.model_dump_json())
+    return 1 if outcome.error else 0
+
+
+def _explained(kind: str, error: Exception) -> ModelyardError:
+    if isinstance(error, ModelyardError):
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return ModelyardError(
+            Code.DOES_NOT_FIT,
+            "The disk is full.",
+            "Make room, perhaps with `modelyard gc`, and retry.",
+        )
+    traceback.print_exc()
+    first_line = str(error).strip().partition("\n")[0]
+    return ModelyardError(
+        Code.JOB_FAILED,
+        f"The {kind} job failed: {type(error).__name__}: {first_line:.300}",
+        "`modelyard logs` has the whole trace.",
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,15 @@
+"""Download what is not here yet, and check every file against its checksum."""
+
+from modelyard.domain.progress import Progress, part_of
+from modelyard.jobs.orders import Fetch, Fetched, Place
+from modelyard.packaging.sources.view import bytes_to_download, fetch
+from modelyard.storage.artifacts import ArtifactStore
+
+
+def run(order: Fetch, place: Place, progress: Progress) -> Fetched:
+    missing = sum(bytes_to_download(part) for c in order.checkpoints for part in c.parts)
+    share = 1 / len(order.checkpoints)
+    for index, checkpoint in enumerate(order.checkpoints):
+        own = part_of(progress, index * share, (index + 1) * share)
+        fetch(checkpoint, place.work, ArtifactStore(place.store), own)
+    return Fetched(downloaded=missing)

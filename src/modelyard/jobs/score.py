@@ -1,0 +1,61 @@
+"""Ask the original checkpoint, under transformers, what it makes of the engine's replies."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import transformers
+from jinja2 import TemplateError
+
+from modelyard.domain.artifact import TOKENIZER
+from modelyard.domain.generation import Message
+from modelyard.domain.progress import Progress, part_of
+from modelyard.domain.reference import Answer
+from modelyard.jobs.orders import Place, Score
+from modelyard.jobs.original import Original
+from modelyard.packaging.sources.view import fetch
+from modelyard.storage.artifacts import ArtifactStore
+
+
+def run(order: Score, place: Place, progress: Progress) -> Answer:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    view = fetch(order.original, place.work, ArtifactStore(place.store), part_of(progress, 0, 0))
+    question = order.question
+    progress(0, "loading the original")
+    by_class, by_file = _tokenizers(view.folder)
+    original = Original(view)
+    middle = 0.75 if view.base else 1
+    answer = Answer(
+        logprobs=original.score(question.samples, part_of(progress, 0, middle)),
+        chat_ids=[_chat_ids(by_file, chat) for chat in question.chats],
+        text_ids=[by_file.encode(text, add_special_tokens=False) for text in question.texts],
+        class_ids=[by_class.encode(text, add_special_tokens=False) for text in question.texts],
+        end_tokens=original.end_tokens(by_file.eos_token_id),
+    )
+    if view.base:
+        with original.without_adapter():
+            answer.base_logprobs = original.score(question.samples, part_of(progress, middle, 1))
+    return answer
+
+
+def _tokenizers(folder: Path) -> tuple[Any, Any]:
+    """transformers' classes rebuild parts of a tokenizer; the plain one follows tokenizer.json."""
+    if not (folder / TOKENIZER).exists():
+        only = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return only, only
+    by_class = by_file = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    with suppress(
+        Exception
+    ):  # its class may be the checkpoint's own code, and only a warning needs it
+        by_class = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return by_class, by_file
+
+
+def _chat_ids(tokenizer: Any, chat: list[Message]) -> list[int] | None:
+    try:
+        return list(
+            tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        )
+    except (TemplateError, ValueError, TypeError):
+        return None

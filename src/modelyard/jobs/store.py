@@ -1,0 +1,11 @@
+"""Checksum what was packaged, and put it in the artifact store."""
+
+from modelyard.domain.artifact import Manifest
+from modelyard.domain.progress import Progress
+from modelyard.jobs.orders import PACKAGED, Place, Store
+from modelyard.storage.artifacts import ArtifactStore
+
+
+def run(order: Store, place: Place, progress: Progress) -> Manifest:
+    store = ArtifactStore(place.store)
+    return store.publish(place.work / PACKAGED, order.contents, order.provenance, progress)

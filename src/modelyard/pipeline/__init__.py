@@ -1,0 +1,1 @@
+"""The life of a release. Nothing else changes a status."""

@@ -1,0 +1,85 @@
+"""The quantizations that a release tries: one, or for `auto` all that fit, smallest first."""
+
+from collections.abc import Callable
+
+from modelyard import machine
+from modelyard.domain.artifact import Recipe
+from modelyard.domain.checkpoint import Candidate, Inputs
+from modelyard.domain.digest import digest_of
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.quant import AUTO, AUTO_CANDIDATES, DEFAULT_QUANT, QUANTS
+from modelyard.domain.spec import Spec
+from modelyard.domain.text import size
+from modelyard.packaging import PACKAGER_VERSION
+from modelyard.packaging.requantize import find_quantizer, missing_quantizer
+from modelyard.packaging.sources.downloads import cache_folder
+from modelyard.packaging.sources.view import bytes_to_download
+from modelyard.pipeline import planning
+from modelyard.pipeline.services import Services
+
+
+def recipe_for(quant: str) -> Recipe:
+    return Recipe(quant=quant, packager=PACKAGER_VERSION)
+
+
+def recipe_key(inputs: Inputs, quant: str) -> str:
+    """All that decides an artifact. A ready-made file takes its tokenizer from its original."""
+    original = inputs.original.content if inputs.ready_made and inputs.original else None
+    return digest_of(inputs.checkpoint.content, original, recipe_for(quant))
+
+
+def quants_for(spec: Spec, inputs: Inputs) -> list[str]:
+    if spec.quant != AUTO:
+        return [inputs.ready_made or spec.quant or DEFAULT_QUANT]
+    if not spec.checks.fidelity.enabled:
+        raise ModelyardError(
+            Code.INVALID_SPEC,
+            "quant = auto chooses by the fidelity check, which is turned off.",
+            "Name a quant, or turn the check on.",
+        )
+    return sorted(AUTO_CANDIDATES, key=lambda quant: planning.artifact_bytes(inputs, quant))
+
+
+def plan_candidates(
+    services: Services, spec: Spec, inputs: Inputs, is_stored: Callable[[str], bool]
+) -> list[Candidate]:
+    """Those that cannot work here are skipped, with the reason. If none can, it is refused."""
+    candidates, refusals = [], []
+    for quant in quants_for(spec, inputs):
+        candidate = Candidate(quant=quant, bytes=planning.artifact_bytes(inputs, quant))
+        try:
+            planning.fit(spec, inputs.shape, candidate.bytes, services.settings.memory_bytes)
+            if not is_stored(quant):
+                _require_means(services, inputs, quant)
+        except ModelyardError as error:
+            refusals.append(error)
+            candidate = candidate.model_copy(update={"outcome": "skipped", "reason": error.message})
+        candidates.append(candidate)
+    if len(refusals) == len(candidates):
+        raise next((e for e in refusals if not e.is_a(Code.TOOL_MISSING)), refusals[0])
+    return candidates
+
+
+def current(candidates: list[Candidate]) -> Candidate:
+    """The one being tried, or that passed; if all have failed, the last."""
+    tried = [candidate for candidate in candidates if candidate.outcome != "skipped"]
+    return next((candidate for candidate in tried if candidate.outcome != "failed"), tried[-1])
+
+
+def _require_means(services: Services, inputs: Inputs, quant: str) -> None:
+    external = not inputs.ready_made and QUANTS[quant].external
+    if external and not find_quantizer(services.settings.tools):
+        raise missing_quantizer(quant)
+    needs = {
+        cache_folder(): sum(map(bytes_to_download, inputs.parts)),
+        services.store.root: planning.disk_bytes(inputs, quant),
+    }
+    disks = {folder: machine.free_disk(folder) for folder in needs}
+    for folder, (device, free) in disks.items():
+        needed = sum(count for other, count in needs.items() if disks[other][0] == device)
+        if needs[folder] and needed > free:
+            raise ModelyardError(
+                Code.DOES_NOT_FIT,
+                f"It needs {size(needed)} on the disk that holds {folder}, which has {size(free)} free.",
+                "Make room, perhaps with `modelyard gc`, or move HF_HOME or MODELYARD_ARTIFACTS.",
+            )

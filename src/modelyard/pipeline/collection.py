@@ -1,0 +1,33 @@
+"""`gc`: removing what no release needs. Records, logs and evidence are never removed."""
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from modelyard.domain.release import Collected
+from modelyard.domain.status import ACTIVE, Status
+from modelyard.storage.artifacts import ArtifactStore
+from modelyard.storage.tables import ReleaseRow
+
+_UPLOAD_GRACE_SECONDS = 3600  # a newer one may belong to a submission that is still on its way
+
+
+def collect(session: Session, store: ArtifactStore, *, dry_run: bool) -> Collected:
+    """Run this as a write, so that no release can come to need something meanwhile."""
+    query = select(ReleaseRow.status, ReleaseRow.manifest, ReleaseRow.inputs)
+    needed_artifacts, needed_uploads = set(), set()
+    for status, manifest, inputs in session.execute(
+        query.where(ReleaseRow.status != Status.TORNDOWN)
+    ):
+        if manifest and status in (*ACTIVE, Status.INACTIVE):
+            needed_artifacts.add(manifest.digest)
+        # An upload cannot be fetched again, so it stays for as long as a retry could want it.
+        needed_uploads |= {file.sha256 for part in inputs.parts for file in part.files}
+    artifacts = [digest for digest in store.digests() if digest not in needed_artifacts]
+    uploads = [p for p in store.uploads.idle(_UPLOAD_GRACE_SECONDS) if p.name not in needed_uploads]
+    freed = sum(map(store.size, artifacts)) + sum(path.stat().st_size for path in uploads)
+    if not dry_run:
+        for digest in artifacts:
+            store.remove(digest)
+        for path in uploads:
+            path.unlink()
+    return Collected(artifacts=artifacts, uploads=len(uploads), bytes=freed)

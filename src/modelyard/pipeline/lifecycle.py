@@ -1,0 +1,98 @@
+"""What people do to a release. Each changes rows only; the reconciler does the rest."""
+
+from collections.abc import Callable
+
+from sqlalchemy.orm import Session
+
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.keys import Caller, Role
+from modelyard.domain.status import Status
+from modelyard.pipeline.promotion import promote
+from modelyard.pipeline.stages import STAGES
+from modelyard.pipeline.status import move, rewind
+from modelyard.pipeline.submission import checks_for, fingerprint_of
+from modelyard.storage.tables import ReleaseRow
+
+_WAYS_ON = {
+    Status.PENDING: "Wait for it, or cancel it.",
+    Status.DEPLOYED: "It can be promoted, deactivated or torn down.",
+    Status.FAILED: "It can be retried or torn down.",
+    Status.CANCELLED: "It can be retried or torn down.",
+    Status.INACTIVE: "It can be redeployed or torn down.",
+    Status.TORNDOWN: "Release its checkpoint again.",
+}
+
+
+def cancel(session: Session, row: ReleaseRow, caller: Caller) -> None:
+    _require_own(row, caller)
+    _require(row, row.next_stage is not None, "has no stage left to cancel")
+    move(row, Status.CANCELLED, "Cancelled.", caller.name)
+
+
+def retry(session: Session, row: ReleaseRow, caller: Caller) -> None:
+    _require_own(row, caller)
+    _require(row, row.status in (Status.FAILED, Status.CANCELLED), "cannot be retried")
+    stopped_at = next(stage.name for stage in row.stages if not stage.status.finished)
+    _run_again(session, row, stopped_at, "Retried", caller)
+
+
+def deactivate(session: Session, row: ReleaseRow, caller: Caller) -> None:
+    caller.require(Role.ADMIN)
+    _require(row, row.status is Status.DEPLOYED, "cannot be deactivated")
+    move(row, Status.INACTIVE, f"Deactivated{_while_live(row)}.", caller.name)
+
+
+def redeploy(session: Session, row: ReleaseRow, caller: Caller) -> None:
+    caller.require(Role.ADMIN)
+    _require(row, row.status is Status.INACTIVE, "cannot be redeployed")
+    _run_again(session, row, "verify", "Redeployed", caller)
+
+
+def teardown(session: Session, row: ReleaseRow, caller: Caller) -> None:
+    caller.require(Role.ADMIN)
+    if row.status is not Status.TORNDOWN:
+        move(row, Status.TORNDOWN, f"Torn down{_while_live(row)}.", caller.name)
+
+
+def promote_by_hand(session: Session, row: ReleaseRow, caller: Caller) -> None:
+    caller.require(Role.ADMIN)
+    _require(row, row.cleared, "has not passed its checks")
+    promote(session, row, "Promoted.", caller.name)
+
+
+ACTIONS: dict[str, Callable[[Session, ReleaseRow, Caller], None]] = {
+    "cancel": cancel,
+    "retry": retry,
+    "deactivate": deactivate,
+    "redeploy": redeploy,
+    "teardown": teardown,
+    "promote": promote_by_hand,
+}
+
+
+def _run_again(session: Session, row: ReleaseRow, stage: str, verb: str, caller: Caller) -> None:
+    """Under today's policy: if that has changed a limit, the checks are judged again."""
+    checks, names = checks_for(session, row.spec, row.inputs), [s.name for s in row.stages]
+    # At the latest from deploy, since its replica was stopped.
+    earliest = "verify" if checks != row.checks else "deploy"
+    stage = min(stage, earliest, key=names.index)
+    row.checks, row.fingerprint = checks, fingerprint_of(row.spec, checks, row.inputs)
+    rewind(row, stage)
+    again = {STAGES[name].check for name in names[names.index(stage) :]}
+    row.evidence = [evidence for evidence in row.evidence if evidence.name not in again]
+    move(row, Status.PENDING, f"{verb} from {stage}.", caller.name)
+
+
+def _while_live(row: ReleaseRow) -> str:
+    return " while it was live" if row.live else ""
+
+
+def _require(row: ReleaseRow, holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise ModelyardError(
+            Code.CONFLICT, f"{row.ref} is {row.status}, and {otherwise}.", _WAYS_ON[row.status]
+        )
+
+
+def _require_own(row: ReleaseRow, caller: Caller) -> None:
+    caller.require(Role.SUBMITTER if row.created_by == caller.name else Role.ADMIN)

@@ -1,0 +1,78 @@
+"""What a release will need of the machine, worked out before any weights are fetched."""
+
+from typing import NamedTuple
+
+from modelyard.domain.checkpoint import Inputs, Shape
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.layout import is_weights
+from modelyard.domain.quant import QUANTS
+from modelyard.domain.spec import MIN_CONTEXT, Spec
+from modelyard.domain.text import counted, size
+
+USUAL_CONTEXT, USUAL_SLOTS = 8192, 4
+_SMALLEST_DEFAULT_CONTEXT = 1024
+_ENGINE_BYTES = 300_000_000
+_BATCH_TOKENS = 512  # an engine keeps room for this many tokens' logits
+_USABLE = 0.9  # of the machine's memory
+
+
+class Fit(NamedTuple):
+    context: int
+    slots: int
+    memory_bytes: int
+
+
+def artifact_bytes(inputs: Inputs, quant: str) -> int:
+    if inputs.ready_made:
+        return sum(file.bytes for file in inputs.checkpoint.files if is_weights(file.name))
+    shape, kind = inputs.shape, QUANTS[quant]
+    tables = shape.vocabulary * shape.width * (1 if shape.tied else 2)
+    bits, table_bits = kind.bits, max(kind.bits, QUANTS["q8_0"].bits)
+    if kind.external and shape.width % 256:
+        bits = kind.fallback_bits or bits
+    elif kind.external:
+        table_bits = QUANTS["q6_k"].bits if shape.tied else bits
+    return int((tables * table_bits + (shape.parameters - tables) * bits) / 8)
+
+
+def disk_bytes(inputs: Inputs, quant: str) -> int:
+    """A K-quant is made from an unquantized copy, which is on the disk beside it for a while."""
+    external = not inputs.ready_made and QUANTS[quant].external
+    copy = sum(file.bytes for file in inputs.checkpoint.parts[0].files)
+    return artifact_bytes(inputs, quant) + copy * external
+
+
+def fit(spec: Spec, shape: Shape, weights: int, memory: int) -> Fit:
+    """The spec's context and slots, and for those that it leaves open, what fits.
+
+    Only total memory counts, not what is free just now, so that one spec gives one launch.
+    """
+    if max(spec.context or 0, MIN_CONTEXT) > shape.max_context:
+        why = f", {shape.context_note}" if shape.context_note else ""
+        raise ModelyardError(
+            Code.INVALID_SPEC,
+            f"The context cannot be {spec.context or MIN_CONTEXT:,}: "
+            f"the model's is {shape.max_context:,} tokens{why}.",
+            f"Ask for no more than that, and at least {MIN_CONTEXT}.",
+        )
+    context = spec.context or min(shape.usual_context, USUAL_CONTEXT)
+    slots = spec.slots or USUAL_SLOTS
+    # By default, leave room for the next release to be proved beside this one.
+    budget = max(min(memory / 2 - weights, memory / 8), memory / 32)
+    while context * slots * shape.cache_bytes_per_token > budget:
+        if not spec.slots and slots > 1:
+            slots //= 2
+        elif not spec.context and context >= 2 * _SMALLEST_DEFAULT_CONTEXT:
+            context //= 2
+        else:
+            break
+    cache = context * slots * shape.cache_bytes_per_token
+    needed = weights + cache + _ENGINE_BYTES + 4 * _BATCH_TOKENS * shape.vocabulary
+    if needed > _USABLE * memory:
+        raise ModelyardError(
+            Code.DOES_NOT_FIT,
+            f"It needs {size(needed)} of memory ({size(weights)} of weights, {size(cache)} of cache "
+            f"for {counted(slots, 'slot')} of {context:,} tokens), and this machine has {size(memory)}.",
+            "Choose a smaller quant, context or number of slots.",
+        )
+    return Fit(context, slots, needed)

@@ -1,0 +1,82 @@
+"""Which release is live, and the policy that decides it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.policy import Policy
+from modelyard.domain.status import Status
+from modelyard.domain.strict import merged, parse
+from modelyard.pipeline.records import find_model, live_releases
+from modelyard.pipeline.status import note
+from modelyard.storage.tables import LiveRow, ModelRow, PromotionRow, ReleaseRow
+
+
+def promote(session: Session, row: ReleaseRow, reason: str, by: str) -> None:
+    """The release that was live stays deployed, so that a rollback is instant."""
+    if not row.live:
+        _make_live(session, row, reason, by)
+        session.add(PromotionRow(model=row.model, release_id=row.id))
+
+
+def why_not_promoted(session: Session, row: ReleaseRow) -> str | None:
+    """What keeps a release that has just passed from going live by itself."""
+    if (how := find_model(session, row.model).policy.promotion) != "auto":
+        return f"promotion is {how}"
+    newer = [live for live in live_releases(session, row.model) if live.version > row.version]
+    return f"{newer[0].ref} is newer" if newer else None
+
+
+def rollback(session: Session, model: str, by: str) -> ReleaseRow:
+    """Go back to the release that was live before. Doing it again goes further back."""
+    own = PromotionRow.model == find_model(session, model).name
+    for promotion in session.scalars(
+        select(PromotionRow).where(own).order_by(PromotionRow.id.desc())
+    ):
+        row = session.get_one(ReleaseRow, promotion.release_id)
+        if row.cleared and not row.live:
+            session.execute(delete(PromotionRow).where(own, PromotionRow.id > promotion.id))
+            _make_live(session, row, "Made live again by a rollback.", by)
+            return row
+        if row.status is Status.INACTIVE and not _is_newest(session, promotion):
+            raise ModelyardError(
+                Code.CONFLICT,
+                f"The release to go back to, {row.ref}, is inactive.",
+                f"Run `modelyard redeploy {row.ref}` first.",
+            )
+    raise ModelyardError(
+        Code.CONFLICT, f"{model} has no earlier live release to go back to.", "Promote one by name."
+    )
+
+
+def change_policy(session: Session, model: str, changes: Mapping[str, Any]) -> None:
+    """A policy can be set before the model's first release."""
+    row = session.get(ModelRow, model) or ModelRow(name=model, policy=Policy())
+    row.policy = parse(Policy, _without_nulls(merged(row.policy.model_dump(), changes)))
+    session.add(row)
+
+
+def _without_nulls(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_nulls(value) if isinstance(value, Mapping) else value
+        for key, value in table.items()
+        if value is not None
+    }
+
+
+def _is_newest(session: Session, promotion: PromotionRow) -> bool:
+    later = select(PromotionRow.id).where(
+        PromotionRow.model == promotion.model, PromotionRow.id > promotion.id
+    )
+    return session.scalar(later.limit(1)) is None
+
+
+def _make_live(session: Session, row: ReleaseRow, reason: str, by: str) -> None:
+    for former in live_releases(session, row.model):
+        former.live = None
+        note(former, f"No longer live: {row.ref} took its place.", by)
+    row.live = LiveRow(model=row.model, share=100)
+    note(row, reason, by)

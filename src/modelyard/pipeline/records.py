@@ -1,0 +1,104 @@
+"""Finding releases, and showing them as the API does."""
+
+from sqlalchemy import Select, select
+from sqlalchemy.orm import Session, selectinload
+
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.names import Ref
+from modelyard.domain.release import Artifact, Event, Model, Release, Stage
+from modelyard.domain.status import Status
+from modelyard.storage.tables import LiveRow, ModelRow, ReleaseRow
+
+
+def whole_releases() -> Select[ReleaseRow]:
+    parts = (ReleaseRow.stages, ReleaseRow.evidence, ReleaseRow.history, ReleaseRow.live)
+    return select(ReleaseRow).options(*map(selectinload, parts))
+
+
+def find(session: Session, text: str) -> ReleaseRow:
+    ref = Ref.parse(text)
+    query = whole_releases().where(ReleaseRow.model == ref.model)
+    if ref.version is None:
+        query = query.join(LiveRow).order_by(LiveRow.share.desc())
+    else:
+        query = query.where(ReleaseRow.version == ref.version)
+    if row := session.scalar(query.limit(1)):
+        return row
+    newest = newest_version(session, find_model(session, ref.model).name)
+    raise ModelyardError(
+        Code.MODEL_NOT_FOUND,
+        f"{ref.model} has no live release." if ref.version is None else f"There is no {ref}.",
+        f"Its newest is {Ref(ref.model, newest)}." if newest else "It has no releases yet.",
+    )
+
+
+def find_model(session: Session, name: str) -> ModelRow:
+    if model := session.get(ModelRow, name):
+        return model
+    raise ModelyardError(
+        Code.MODEL_NOT_FOUND,
+        f"There is no model named {name:.120}.",
+        "`modelyard list` shows them.",
+    )
+
+
+def newest_version(session: Session, model: str) -> int:
+    versions = select(ReleaseRow.version).where(ReleaseRow.model == model)
+    return session.scalar(versions.order_by(ReleaseRow.version.desc()).limit(1)) or 0
+
+
+def live_releases(session: Session, model: str) -> list[ReleaseRow]:
+    return list(session.scalars(whole_releases().join(LiveRow).where(LiveRow.model == model)))
+
+
+def list_releases(
+    session: Session, model: str | None, status: Status | None, after: str | None, limit: int
+) -> list[Release]:
+    """Newest first. `after` is the last release of the page before."""
+    query = whole_releases().order_by(ReleaseRow.id.desc()).limit(limit)
+    if model:
+        query = query.where(ReleaseRow.model == find_model(session, model).name)
+    if status:
+        query = query.where(ReleaseRow.status == status)
+    if after:
+        query = query.where(ReleaseRow.id < find(session, after).id)
+    return [shown(row) for row in session.scalars(query)]
+
+
+def list_models(session: Session) -> list[Model]:
+    names = session.scalars(select(ModelRow.name).order_by(ModelRow.name))
+    return [shown_model(session, name) for name in names]
+
+
+def shown_model(session: Session, name: str) -> Model:
+    live = [row.ref for row in live_releases(session, name)]
+    return Model(name=name, live=live, policy=find_model(session, name).policy)
+
+
+def shown(row: ReleaseRow) -> Release:
+    manifest, launch = row.manifest, row.launch
+    return Release(
+        id=row.ref,
+        model=row.model,
+        version=row.version,
+        status=row.status,
+        finished=row.next_stage is None,
+        live=row.live is not None,
+        share=row.live.share if row.live else 0,
+        task=manifest.task if manifest else None,
+        engine=launch.engine if launch else None,
+        context=launch.context if launch else None,
+        slots=launch.slots if launch else None,
+        context_note=row.inputs.shape.context_note,
+        source=row.spec.source,
+        commit=row.inputs.checkpoint.commit,
+        artifact=Artifact.model_validate(manifest, from_attributes=True) if manifest else None,
+        candidates=row.candidates,
+        stages=[Stage.model_validate(stage, from_attributes=True) for stage in row.stages],
+        checks={check.name: check.evidence for check in row.evidence},
+        error=row.error,
+        spec=row.spec.model_dump(mode="json", exclude_defaults=True),
+        created_at=row.created_at,
+        created_by=row.created_by,
+        history=[Event.model_validate(event, from_attributes=True) for event in row.history],
+    )

@@ -1,0 +1,176 @@
+"""One run of a release through the pipeline: all that a stage can see and do."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import BaseModel
+from sqlalchemy import select, update
+from sqlalchemy.orm import Session
+
+from modelyard import machine
+from modelyard.domain.artifact import Manifest
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.evidence import Evidence, Verdict
+from modelyard.domain.launch import Launch
+from modelyard.domain.progress import Progress
+from modelyard.domain.status import ACTIVE, StageStatus
+from modelyard.domain.text import size
+from modelyard.jobs.orders import Order
+from modelyard.pipeline.job import run_job
+from modelyard.pipeline.records import whole_releases
+from modelyard.pipeline.services import Services
+from modelyard.serving.endpoint import Endpoint
+from modelyard.storage import logs, results
+from modelyard.storage.tables import EvidenceRow, ReleaseRow, StageRow
+
+T = TypeVar("T")
+M = TypeVar("M", bound=BaseModel)
+
+
+class Skipped(NamedTuple):
+    """What a stage returns when it had nothing to do. Otherwise it returns what it did."""
+
+    reason: str
+
+
+class Rewind(Exception):
+    """Raised by a stage to go back to an earlier one."""
+
+    def __init__(self, stage: str, reason: str) -> None:
+        self.stage, self.reason = stage, reason
+
+
+class Superseded(Exception):
+    """Someone has cancelled, deactivated or restarted the release, so this run writes no more."""
+
+
+def work_name(release_id: int) -> str:
+    return f"release-{release_id}"
+
+
+class Run:
+    release: ReleaseRow  # as it stood after the last `save`
+
+    def __init__(self, services: Services, release_id: int, number: int) -> None:
+        self.services = services
+        self.stage = ""
+        self.work: Path = services.store.work_folder(work_name(release_id))
+        self._id, self._number = release_id, number
+        self._step: tuple[float, str] | None = None
+        self._lines: list[tuple[str, str]] = []
+
+    async def save(self, change: Callable[[Session, ReleaseRow], T]) -> T:
+        def guarded(session: Session) -> tuple[ReleaseRow, T]:
+            row = session.scalars(whole_releases().where(ReleaseRow.id == self._id)).one()
+            if row.status not in ACTIVE or row.run != self._number:
+                raise Superseded
+            return row, change(session, row)
+
+        self.release, result = await self.services.database.write(guarded)
+        return result
+
+    async def set(self, **columns: Any) -> None:
+        await self.save(lambda _, row: [setattr(row, *column) for column in columns.items()])
+
+    def progress(self, share: float, detail: str) -> None:
+        self._step = share, detail
+
+    def log(self, text: str) -> None:
+        if text.strip():
+            self._lines.append((self.stage, text))
+
+    async def flush(self) -> None:
+        """Write the progress and the log lines that have gathered."""
+        step, lines, self._step, self._lines = self._step, self._lines, None, []
+        running = update(StageRow).where(
+            StageRow.release_id == self._id,
+            StageRow.name == self.stage,
+            StageRow.status == StageStatus.RUNNING,
+        )
+
+        def write(session: Session) -> None:
+            if step:
+                session.execute(running.values(progress=step[0], detail=step[1]))
+            if lines:
+                logs.append(session, self._id, lines)
+
+        if step or lines:
+            await self.services.database.write(write)
+
+    async def job(self, order: Order[M], progress: Progress | None = None) -> M:
+        return await run_job(self.services, self.work, order, progress or self.progress, self.log)
+
+    async def recall(self, kind: type[M], key: str) -> M | None:
+        return await self.services.database.read(lambda s: results.recall(s, kind, key))
+
+    async def remember(self, key: str, result: BaseModel) -> None:
+        await self.services.database.write(lambda s: results.remember(s, key, result))
+
+    async def record(self, check: str, evidence: Evidence) -> None:
+        """Keep a check's evidence, and fail the release if that says so."""
+        evidence.hardware = machine.hardware()
+        await self.save(lambda _, row: put_evidence(row, check, evidence))
+        for warning in evidence.warnings:
+            self.log(f"Warning: {warning}")
+        if evidence.verdict is Verdict.FAILED:
+            raise ModelyardError(Code.CHECK_FAILED, evidence.summary, evidence.hint)
+
+    async def skip(self, check: str, reason: str, hint: str = "") -> Skipped:
+        await self.record(check, Evidence(verdict=Verdict.SKIPPED, summary=reason, hint=hint))
+        return Skipped(reason)
+
+    def artifact(self) -> tuple[Manifest, Launch]:
+        """The release's artifact and launch. One that `gc` took is made again."""
+        manifest, launch = self.release.manifest, self.release.launch
+        if not (manifest and launch and self.services.store.manifest(manifest.digest)):
+            raise Rewind("package", "The artifact is no longer in the store.")
+        return manifest, launch
+
+    async def endpoint(self) -> Endpoint:
+        """The release, with a replica that is ready."""
+        manifest, launch = self.artifact()
+        endpoint = await self.services.fleet.endpoint(
+            manifest, launch, self.release.spec.generation
+        )
+        if not self.release.needs_replica:
+            await self.save(lambda session, row: self._claim_memory(session, row, launch))
+        pool = endpoint.pool()
+        try:
+            await pool.ready()
+        finally:
+            for line in pool.take_news():
+                self.log(line)
+        return endpoint
+
+    @asynccontextmanager
+    async def replica_stopped(self) -> AsyncIterator[None]:
+        """Give up this release's replica for a while. One that others need keeps running."""
+        await self.set(needs_replica=False)
+        yield
+        await self.endpoint()
+
+    def _claim_memory(self, session: Session, row: ReleaseRow, launch: Launch) -> None:
+        holding = select(ReleaseRow.launch).where(
+            ReleaseRow.status.in_(ACTIVE), ReleaseRow.needs_replica
+        )
+        others = {
+            other.replica_set: other.memory_bytes for other in session.scalars(holding) if other
+        }
+        free = self.services.settings.memory_bytes - sum(others.values())
+        if launch.replica_set not in others and launch.memory_bytes > free:
+            raise ModelyardError(
+                Code.DOES_NOT_FIT,
+                f"Its replica needs {size(launch.memory_bytes)} of memory, and the other releases "
+                f"leave {size(max(free, 0))}.",
+                "Deactivate one that is not live, and retry.",
+            )
+        row.needs_replica = True
+
+
+def put_evidence(row: ReleaseRow, check: str, evidence: Evidence) -> None:
+    if existing := next((kept for kept in row.evidence if kept.name == check), None):
+        existing.evidence = evidence
+    else:
+        row.evidence.append(EvidenceRow(name=check, evidence=evidence))

@@ -1,0 +1,86 @@
+"""Taking one release through the stages that it has left."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from sqlalchemy.orm import Session
+
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.evidence import Evidence, Verdict
+from modelyard.domain.release import Problem
+from modelyard.domain.status import StageStatus, Status
+from modelyard.pipeline.run import Rewind, Run, Skipped, Superseded, put_evidence
+from modelyard.pipeline.stages import STAGES
+from modelyard.pipeline.status import move, rewind
+from modelyard.storage.tables import ReleaseRow
+
+logger = logging.getLogger(__name__)
+
+_FLUSH_SECONDS = 0.25
+
+
+async def run_release(run: Run, turn: asyncio.Lock) -> None:
+    """`turn` lets one stage run at a time, so that a timed check has the machine to itself."""
+    flusher = asyncio.create_task(_keep_flushing(run))
+    try:
+        with suppress(Superseded):
+            while stage := await run.save(lambda _, row: row.next_stage):
+                async with turn:
+                    await _run_stage(run, stage.name, stage.position)
+    finally:
+        flusher.cancel()
+        await run.flush()
+
+
+async def _keep_flushing(run: Run) -> None:
+    while True:
+        await asyncio.sleep(_FLUSH_SECONDS)
+        await run.flush()
+
+
+async def _run_stage(run: Run, name: str, position: int) -> None:
+    started = time.monotonic()
+
+    def mark(row: ReleaseRow, status: StageStatus, detail: str = "") -> None:
+        stage = row.stages[position]
+        stage.status, stage.detail, stage.progress = status, detail, float(status.finished)
+        running = status is StageStatus.RUNNING
+        stage.seconds = None if running else round(time.monotonic() - started, 2)
+
+    def fail(session: Session, row: ReleaseRow, error: ModelyardError) -> None:
+        mark(row, StageStatus.FAILED, error.message)
+        if (check := STAGES[name].check) and not error.is_a(Code.CHECK_FAILED):
+            evidence = Evidence(verdict=Verdict.ERROR, summary=error.message, hint=error.hint)
+            put_evidence(row, check, evidence)
+        row.error = Problem(**error.to_json())
+        move(row, Status.FAILED, f"{name}: {error.message}")
+
+    run.stage = name
+    run.log("Started.")
+    await run.save(lambda _, row: mark(row, StageStatus.RUNNING))
+    outcome = await _outcome_of(run, name)
+    run.log(outcome.reason if isinstance(outcome, Rewind | Skipped) else str(outcome))
+    await run.flush()  # first, so that whoever sees the stage end has its whole log
+    if isinstance(outcome, ModelyardError):
+        await run.save(lambda session, row: fail(session, row, outcome))
+    elif isinstance(outcome, Rewind):
+        await run.save(lambda _, row: rewind(row, outcome.stage))
+    elif isinstance(outcome, Skipped):
+        await run.save(lambda _, row: mark(row, StageStatus.SKIPPED, outcome.reason))
+    else:
+        await run.save(lambda _, row: mark(row, StageStatus.DONE, outcome))
+
+
+async def _outcome_of(run: Run, name: str) -> str | Skipped | Rewind | ModelyardError:
+    try:
+        return await STAGES[name].run(run)
+    except (Rewind, ModelyardError) as outcome:
+        return outcome
+    except Superseded:
+        raise
+    except Exception as error:
+        logger.exception("The %s stage of %s broke", name, run.release.ref)
+        message = f"The {name} stage broke: {type(error).__name__}: {error}"
+        return ModelyardError(Code.INTERNAL, message, "The server's output has the trace.")

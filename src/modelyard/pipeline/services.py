@@ -1,0 +1,44 @@
+"""The parts of one server, put together."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.serving.fleet import Fleet
+from modelyard.serving.router import Router
+from modelyard.settings import Settings
+from modelyard.storage.artifacts import ArtifactStore
+from modelyard.storage.database import Database
+from modelyard.targets import TARGETS
+from modelyard.targets.base import Target
+
+
+@dataclass(frozen=True)
+class Services:
+    settings: Settings
+    database: Database
+    store: ArtifactStore
+    target: Target
+    fleet: Fleet
+    router: Router
+
+    @classmethod
+    def open(cls, settings: Settings) -> Self:
+        """Call this inside the event loop that will use them."""
+        if "://" in (settings.artifacts or ""):
+            raise ModelyardError(
+                Code.INVALID_SETTINGS,
+                "MODELYARD_ARTIFACTS is not a folder.",
+                "Give a folder's path.",
+            )
+        store = ArtifactStore(settings.home / Path(settings.artifacts or "artifacts").expanduser())
+        database = Database(settings.database_url or f"sqlite:///{settings.home / 'modelyard.db'}")
+        database.migrate()
+        target = TARGETS[settings.target]()
+        fleet = Fleet(settings, store, target)
+        return cls(settings, database, store, target, fleet, Router(database, fleet))
+
+    async def close(self) -> None:
+        await self.fleet.close()
+        self.database.close()

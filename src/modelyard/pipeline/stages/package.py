@@ -1,0 +1,38 @@
+"""Package: quantize the checkpoint into the work folder."""
+
+from pathlib import Path
+
+from modelyard.domain.artifact import Manifest
+from modelyard.domain.text import size
+from modelyard.files import write_atomically
+from modelyard.jobs.orders import Package
+from modelyard.packaging.requantize import find_quantizer
+from modelyard.pipeline import candidates
+from modelyard.pipeline.run import Run, Skipped
+
+
+async def package(run: Run) -> str | Skipped:
+    if await stored_artifact(run):
+        return Skipped("The artifact is already stored.")
+    contents_file(run).unlink(missing_ok=True)
+    quant = candidates.current(run.release.candidates).quant
+    quantizer = find_quantizer(run.services.settings.tools)
+    contents = await run.job(Package(inputs=run.release.inputs, quant=quant, quantizer=quantizer))
+    write_atomically(contents_file(run), contents.model_dump_json())
+    return f"{contents.quant}, {size(contents.bytes)}."
+
+
+def contents_file(run: Run) -> Path:
+    """There only once the packaged files are whole."""
+    return run.work / f"contents-{candidates.current(run.release.candidates).quant}.json"
+
+
+def recipe_key(run: Run) -> str:
+    return candidates.recipe_key(
+        run.release.inputs, candidates.current(run.release.candidates).quant
+    )
+
+
+async def stored_artifact(run: Run) -> Manifest | None:
+    known = await run.recall(Manifest, recipe_key(run))
+    return known if known and run.services.store.manifest(known.digest) else None

@@ -1,0 +1,21 @@
+"""Promote: every limit is passed, so open the release to all keys, and make it live if it may."""
+
+from sqlalchemy.orm import Session
+
+from modelyard.pipeline import promotion
+from modelyard.pipeline.run import Run, Skipped
+from modelyard.pipeline.status import PIPELINE
+from modelyard.storage.tables import ReleaseRow
+
+
+async def promote(run: Run) -> str | Skipped:
+    await run.endpoint()  # traffic never switches to a replica that is still loading
+    return await run.save(_clear)
+
+
+def _clear(session: Session, row: ReleaseRow) -> str | Skipped:
+    row.cleared = True
+    if reason := promotion.why_not_promoted(session, row):
+        return Skipped(f"Not made live: {reason}.")
+    promotion.promote(session, row, "Promoted, having passed every limit.", PIPELINE)
+    return f"{row.model} now answers with {row.ref}."

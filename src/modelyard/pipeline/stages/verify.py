@@ -1,0 +1,92 @@
+"""Verify: prove the artifact against the original. For `quant = auto`, try the next if it fails."""
+
+from contextlib import nullcontext
+from functools import partial
+
+from modelyard import machine
+from modelyard.checks import fidelity
+from modelyard.domain.checkpoint import Checkpoint
+from modelyard.domain.digest import digest_of
+from modelyard.domain.evidence import Evidence, Verdict
+from modelyard.domain.progress import Progress
+from modelyard.domain.reference import Answer, Question
+from modelyard.domain.spec import DEFAULT_MAX_KL
+from modelyard.jobs.orders import Score
+from modelyard.pipeline import candidates
+from modelyard.pipeline.run import Rewind, Run, Skipped
+
+CHECK = "fidelity"
+_TORCH_BYTES = 2_000_000_000  # what scoring takes besides the weights
+
+
+async def verify(run: Run) -> str | Skipped:
+    check, inputs = run.release.checks.fidelity, run.release.inputs
+    if not check.enabled:
+        return await run.skip(CHECK, "Fidelity was not checked: the spec turns it off.")
+    if not inputs.original:
+        return await run.skip(
+            CHECK,
+            "Fidelity was not checked: there is no original to compare this file with.",
+            "Name the checkpoint that it was made from with --original.",
+        )
+    _, launch = run.artifact()
+    key = digest_of(
+        fidelity.METHOD_VERSION,
+        launch.replica_set,
+        run.services.fleet.engine(launch).version(),
+        machine.hardware(),
+        inputs.original.content,
+        check.prompts,
+    )
+    max_kl = check.max_kl or DEFAULT_MAX_KL
+    figures = known = await run.recall(fidelity.Figures, key)
+    if not figures or figures.wanted(max_kl):
+        run.progress(0, "starting the engine")
+        figures = await fidelity.measure(
+            await run.endpoint(),
+            partial(_ask_original, run, inputs.original),
+            max_kl,
+            run.progress,
+            prompts=check.prompts,
+            sliding_window=inputs.shape.sliding_window,
+            so_far=known,
+        )
+        await run.remember(key, figures)
+    evidence = fidelity.judge(figures, max_kl)
+    await _settle_candidate(run, evidence, more_bits_may_help=not figures.problems)
+    await run.record(CHECK, evidence)
+    return Skipped(f"Measured before. {evidence.summary}") if figures is known else evidence.summary
+
+
+async def _ask_original(
+    run: Run, original: Checkpoint, question: Question, progress: Progress
+) -> Answer:
+    weights = sum(file.bytes for part in original.parts for file in part.files)
+    replicas = sum(pool.launch.memory_bytes for pool in run.services.fleet.pools.values())
+    spare = min(run.services.settings.memory_bytes - replicas, machine.free_memory())
+    is_short = weights + _TORCH_BYTES > spare
+    if is_short:
+        run.log("The original does not fit beside the replica, so they run one after the other.")
+    async with run.replica_stopped() if is_short else nullcontext():
+        return await run.job(Score(original=original, question=question), progress)
+
+
+async def _settle_candidate(run: Run, evidence: Evidence, *, more_bits_may_help: bool) -> None:
+    manifest, _ = run.artifact()
+    tried = candidates.current(run.release.candidates)
+    failed = evidence.verdict is Verdict.FAILED
+    result = {
+        "outcome": "failed" if failed else "passed",
+        "bytes": manifest.bytes,
+        "kl": max(evidence.metrics["kl"], evidence.metrics["long_kl"]),
+        "reason": evidence.summary * failed,
+    }
+    updated = [c.model_copy(update=result) if c is tried else c for c in run.release.candidates]
+    if failed and more_bits_may_help and candidates.current(updated).outcome == "untried":
+        # In one write, so that no crash leaves the next candidate with this one's artifact.
+        await run.set(candidates=updated, manifest=None, launch=None, needs_replica=False)
+        raise Rewind("package", f"{tried.quant} failed. {evidence.summary}")
+    if failed and not more_bits_may_help:
+        rest = {"outcome": "skipped", "reason": "More bits would not mend its tokens."}
+        updated = [c.model_copy(update=rest) if c.outcome == "untried" else c for c in updated]
+    await run.set(candidates=updated)

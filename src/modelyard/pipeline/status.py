@@ -1,0 +1,38 @@
+"""The one place where a release's status changes."""
+
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.status import ACTIVE, TRANSITIONS, StageStatus, Status
+from modelyard.storage.tables import EventRow, ReleaseRow, now
+
+PIPELINE = "pipeline"  # the actor when no person asked
+
+
+def move(row: ReleaseRow, status: Status, reason: str, by: str = PIPELINE) -> None:
+    if status not in TRANSITIONS[row.status]:
+        raise ModelyardError(
+            Code.CONFLICT,
+            f"{row.ref} is {row.status}, and cannot become {status}.",
+            f"`modelyard show {row.ref}` has its history.",
+        )
+    if status not in ACTIVE:
+        row.needs_replica, row.cleared, row.live = False, False, None
+        for stage in row.stages:
+            if stage.status is StageStatus.RUNNING:
+                stage.status = (
+                    StageStatus.FAILED if status is Status.FAILED else StageStatus.CANCELLED
+                )
+    if status is Status.PENDING:
+        row.run, row.error = row.run + 1, None
+    row.status = status
+    note(row, reason, by)
+
+
+def note(row: ReleaseRow, reason: str, by: str) -> None:
+    row.history.append(EventRow(at=now(), status=row.status, reason=reason, by=by))
+
+
+def rewind(row: ReleaseRow, name: str) -> None:
+    """Make the stage `name`, and all after it, wait to be run."""
+    first = next(stage.position for stage in row.stages if stage.name == name)
+    for stage in row.stages[first:]:
+        stage.status, stage.seconds, stage.progress, stage.detail = StageStatus.WAITING, None, 0, ""

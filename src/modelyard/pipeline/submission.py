@@ -1,0 +1,101 @@
+"""Taking in a spec. Whatever can be refused is refused here, before a release exists."""
+
+import asyncio
+
+from sqlalchemy.orm import Session
+
+from modelyard.domain.artifact import Manifest
+from modelyard.domain.checkpoint import Candidate, Inputs
+from modelyard.domain.digest import digest_of
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.keys import Caller
+from modelyard.domain.policy import Policy
+from modelyard.domain.release import Release, Submission
+from modelyard.domain.spec import Checks, Spec, model_of
+from modelyard.domain.status import ACTIVE, Status
+from modelyard.packaging.sources import Sources
+from modelyard.packaging.survey import survey
+from modelyard.pipeline import records
+from modelyard.pipeline.candidates import plan_candidates, recipe_key
+from modelyard.pipeline.services import Services
+from modelyard.pipeline.stages import STAGES
+from modelyard.pipeline.status import note
+from modelyard.storage import results
+from modelyard.storage.tables import ModelRow, ReleaseRow, StageRow
+
+
+async def submit(services: Services, submission: Submission, caller: Caller) -> Release:
+    spec, database = submission.spec, services.database
+    await database.read(lambda session: checks_for(session, spec))
+    sources = Sources(services.store, submission.uploads, may_read_disk=caller.is_admin)
+    inputs = await asyncio.to_thread(survey, spec, sources)
+
+    def plan(session: Session) -> list[Candidate]:
+        def is_stored(quant: str) -> bool:
+            known = results.recall(session, Manifest, recipe_key(inputs, quant))
+            return bool(known and services.store.manifest(known.digest))
+
+        return plan_candidates(services, spec, inputs, is_stored)
+
+    def create(session: Session) -> Release:
+        checks = checks_for(session, spec, inputs)
+        fingerprint = fingerprint_of(spec, checks, inputs)
+        same = records.whole_releases().where(
+            ReleaseRow.fingerprint == fingerprint, ReleaseRow.status.in_(ACTIVE)
+        )
+        row = session.scalar(same.order_by(ReleaseRow.id.desc()).limit(1))
+        if not row:
+            row = _new_release(session, spec, checks, inputs, plan(session), caller)
+        return records.shown(row)
+
+    return await database.write(create)
+
+
+def checks_for(session: Session, spec: Spec, inputs: Inputs | None = None) -> Checks:
+    """The spec's checks under its model's policy, as that stands now."""
+    model = session.get(ModelRow, model_of(spec))
+    policy = model.policy if model else Policy()
+    limited = policy.checks.fidelity.max_kl or spec.checks.fidelity.max_kl
+    if inputs and not inputs.original and limited and spec.checks.fidelity.enabled:
+        raise ModelyardError(
+            Code.INVALID_SPEC,
+            "There is a limit on KL divergence, and no original to measure it from.",
+            "Name the checkpoint that the GGUF file was made from with --original.",
+        )
+    return policy.applied_to(spec.checks)
+
+
+def fingerprint_of(spec: Spec, checks: Checks, inputs: Inputs) -> str:
+    """Defaults are left out, so that a key added in a later version changes no fingerprint."""
+    asked = spec.model_dump(exclude_defaults=True, exclude={"name", "checks"})
+    limits = checks.model_dump(exclude_defaults=True)
+    return digest_of(model_of(spec), asked, limits, [part.content for part in inputs.parts])
+
+
+def _new_release(
+    session: Session,
+    spec: Spec,
+    checks: Checks,
+    inputs: Inputs,
+    candidates: list[Candidate],
+    caller: Caller,
+) -> ReleaseRow:
+    model = model_of(spec)
+    if not session.get(ModelRow, model):
+        session.add(ModelRow(name=model))
+    row = ReleaseRow(
+        model=model,
+        version=records.newest_version(session, model) + 1,
+        status=Status.PENDING,
+        spec=spec,
+        checks=checks,
+        inputs=inputs,
+        fingerprint=fingerprint_of(spec, checks, inputs),
+        candidates=candidates,
+        created_by=caller.name,
+        stages=[StageRow(name=name, position=position) for position, name in enumerate(STAGES)],
+    )
+    note(row, "Submitted.", caller.name)
+    session.add(row)
+    session.flush()
+    return row

@@ -1,0 +1,1 @@
+"""The HTTP server: routes and wiring, and no rules."""

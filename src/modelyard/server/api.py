@@ -1,0 +1,194 @@
+"""The `/api` routes: releases, models, uploads and keys. All need a submitter's key at least."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body, Depends, Path, Query, Request
+from pydantic import AfterValidator
+from sqlalchemy.orm import Session
+
+from modelyard.access import keys
+from modelyard.domain.checkpoint import SHA256, Upload
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.keys import Caller, Key, KeyRequest, NewKey, Role
+from modelyard.domain.launch import LaunchPlan
+from modelyard.domain.names import checked_name
+from modelyard.domain.release import Collected, LogLine, Model, Release, ServerInfo, Submission
+from modelyard.domain.status import Status
+from modelyard.packaging.requantize import find_quantizer, install_quantizer
+from modelyard.pipeline import lifecycle, promotion, records
+from modelyard.pipeline.collection import collect
+from modelyard.pipeline.services import Services
+from modelyard.pipeline.submission import submit
+from modelyard.storage import logs
+from modelyard.targets import TARGETS
+
+
+async def _services(request: Request) -> Services:
+    return request.app.state.services  # type: ignore[no-any-return]
+
+
+async def _caller(request: Request) -> Caller:
+    return request.user  # type: ignore[no-any-return]
+
+
+async def _admin(request: Request) -> Caller:
+    request.user.require(Role.ADMIN)
+    return await _caller(request)
+
+
+Server = Annotated[Services, Depends(_services)]
+Anyone = Annotated[Caller, Depends(_caller)]
+Admin = Annotated[Caller, Depends(_admin)]
+Name = Annotated[str, AfterValidator(checked_name)]
+Checksum = Annotated[str, Path(pattern=SHA256)]
+Count = Annotated[int, Query(ge=0, lt=2**53)]
+
+router = APIRouter(prefix="/api")
+
+
+@router.get("/server")
+async def describe_server(request: Request, caller: Anyone) -> ServerInfo:
+    info: ServerInfo = request.app.state.info
+    address_file = info.address_file if caller.is_admin else None
+    return info.model_copy(
+        update={"caller": caller.name, "role": caller.role, "address_file": address_file}
+    )
+
+
+@router.post("/releases")
+async def create_release(submission: Submission, services: Server, caller: Anyone) -> Release:
+    """Repeating a spec on an unchanged checkpoint returns its release, if pending or deployed."""
+    return await submit(services, submission, caller)
+
+
+@router.get("/releases")
+async def list_releases(
+    services: Server,
+    model: str | None = None,
+    status: Status | None = None,
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+) -> list[Release]:
+    """Newest first. For the next page, give the last id as `after`."""
+    return await services.database.read(
+        lambda s: records.list_releases(s, model, status, after, limit)
+    )
+
+
+@router.get("/releases/{ref}")
+async def show_release(ref: str, services: Server) -> Release:
+    return await services.database.read(lambda s: records.shown(records.find(s, ref)))
+
+
+@router.get("/releases/{ref}/logs")
+async def read_logs(ref: str, services: Server, after: Count = 0) -> list[LogLine]:
+    return await services.database.read(lambda s: logs.read(s, records.find(s, ref).id, after))
+
+
+@router.get("/releases/{ref}/launch-plan")
+async def show_launch_plan(ref: str, services: Server, target: str | None = None) -> LaunchPlan:
+    if (target := target or services.settings.target) not in TARGETS:
+        hint = f"The targets are: {', '.join(TARGETS)}."
+        raise ModelyardError(Code.UNSUPPORTED, f"There is no target {target:.80}.", hint)
+    row = await services.database.read(lambda s: records.find(s, ref))
+    if not row.launch:
+        raise ModelyardError(
+            Code.CONFLICT, f"{row.ref} has no artifact yet.", "It gets one in the store stage."
+        )
+    return LaunchPlan(
+        release=row.ref,
+        target=target,
+        replica_set=row.launch.replica_set,
+        engine_version=services.fleet.engine(row.launch).version(),
+        launch=row.launch,
+        command=services.fleet.command(row.launch),
+    )
+
+
+def _route_for(action: Callable[..., None]) -> Callable[..., Any]:
+    async def act(ref: str, services: Server, caller: Anyone) -> Release:
+        def change(session: Session) -> Release:
+            action(session, row := records.find(session, ref), caller)
+            return records.shown(row)
+
+        return await services.database.write(change)
+
+    return act
+
+
+for _name, _action in lifecycle.ACTIONS.items():
+    router.post(f"/releases/{{ref}}/{_name}", name=_name)(_route_for(_action))
+
+
+@router.get("/models")
+async def list_models(services: Server) -> list[Model]:
+    return await services.database.read(records.list_models)
+
+
+@router.get("/models/{name}")
+async def show_model(name: str, services: Server) -> Model:
+    return await services.database.read(lambda s: records.shown_model(s, name))
+
+
+@router.patch("/models/{name}/policy")
+async def change_policy(
+    name: Name, changes: Annotated[dict[str, Any], Body()], services: Server, _: Admin
+) -> Model:
+    """Keys that are left out stay as they are, and null puts one back to its default."""
+
+    def change(session: Session) -> Model:
+        promotion.change_policy(session, name, changes)
+        return records.shown_model(session, name)
+
+    return await services.database.write(change)
+
+
+@router.post("/models/{name}/rollback")
+async def rollback(name: str, services: Server, caller: Admin) -> Release:
+    return await services.database.write(
+        lambda s: records.shown(promotion.rollback(s, name, caller.name))
+    )
+
+
+@router.get("/uploads/{sha256}")
+async def show_upload(sha256: Checksum, services: Server) -> Upload:
+    return services.store.uploads.state(sha256)
+
+
+@router.patch("/uploads/{sha256}")
+async def continue_upload(
+    sha256: Checksum, size: Count, offset: Count, request: Request, services: Server
+) -> Upload:
+    """The body is the next part of a file of `size` bytes. The reply says where to go on from."""
+    data = await request.body()
+    return await asyncio.to_thread(services.store.uploads.append, sha256, size, offset, data)
+
+
+@router.post("/gc")
+async def collect_garbage(services: Server, _: Admin, dry_run: bool = False) -> Collected:
+    return await services.database.write(lambda s: collect(s, services.store, dry_run=dry_run))
+
+
+@router.put("/tools/llama-quantize", status_code=204)
+async def install_llama_quantize(request: Request, services: Server, _: Admin) -> None:
+    """Install it from conda-forge into the home, unless the server already has it."""
+    async with request.app.state.installing:
+        if not find_quantizer(services.settings.tools):
+            await install_quantizer(services.settings.tools)
+
+
+@router.post("/keys")
+async def create_key(wanted: KeyRequest, services: Server, _: Admin) -> NewKey:
+    return await services.database.write(lambda s: keys.create(s, wanted.name, wanted.role))
+
+
+@router.get("/keys")
+async def list_keys(services: Server, _: Admin) -> list[Key]:
+    return await services.database.read(keys.listed)
+
+
+@router.delete("/keys/{name}")
+async def revoke_key(name: str, services: Server, _: Admin) -> Key:
+    return await services.database.write(lambda s: keys.revoke(s, name))

@@ -1,0 +1,62 @@
+"""The ASGI application."""
+
+import asyncio
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic.json_schema import models_json_schema
+from sqlalchemy import select
+
+from modelyard.access.keys import Keyring
+from modelyard.domain.release import ServerInfo
+from modelyard.pipeline.services import Services
+from modelyard.server import api
+from modelyard.server.errors import handle_errors
+from modelyard.server.gate import Gate
+from modelyard.server.gateway import routes as gateway
+from modelyard.server.gateway.requests import ChatRequest, CompletionRequest
+
+# FastAPI would otherwise export to any collector that OTEL_* variables happen to name.
+_NO_TELEMETRY: Any = dict.fromkeys(
+    ("tracing", "metrics", "logs", "operation_spans", "auto_configure"), False
+)
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        _, bodies = models_json_schema(
+            [(ChatRequest, "validation"), (CompletionRequest, "validation")],
+            ref_template="#/components/schemas/{model}",
+        )
+        document["components"]["schemas"] |= bodies["$defs"]
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        return document | {"security": [{"key": []}]}
+
+
+def create_app(services: Services, info: ServerInfo) -> FastAPI:
+    # No documentation pages: they load their scripts from other people's servers.
+    app = _App(
+        title="Modelyard",
+        version=info.version,
+        docs_url=None,
+        redoc_url=None,
+        telemetry=_NO_TELEMETRY,
+    )
+    app.state.services, app.state.info, app.state.installing = services, info, asyncio.Lock()
+    app.include_router(gateway.router)
+    app.include_router(api.router)
+    app.add_middleware(Gate, keyring=Keyring(services.database))
+    handle_errors(app)
+
+    @app.get("/healthz", openapi_extra={"security": []})
+    async def is_alive() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/readyz", openapi_extra={"security": []})
+    async def is_ready() -> dict[str, str]:
+        """Whether the database answers. Requests wait for a replica that is still starting."""
+        await services.database.read(lambda session: session.scalar(select(1)))
+        return {"status": "ok"}
+
+    return app

@@ -1,0 +1,60 @@
+"""Errors as HTTP replies. One shape serves OpenAI's clients and ours."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.strict import explain
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def error_body(error: ModelyardError, *, for_openai: bool) -> dict[str, Any]:
+    """OpenAI's clients show the message alone, so for them it ends with the hint."""
+    status = error.http_status
+    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    message = str(error) if for_openai else error.message
+    return {"error": {**error.to_json(), "message": message, "type": kind, "param": None}}
+
+
+def error_response(error: ModelyardError, path: str, status: int | None = None) -> JSONResponse:
+    status = status or error.http_status
+    headers = {}
+    if status in (429, 503):
+        headers["Retry-After"] = "1"
+    if status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    return JSONResponse(error_body(error, for_openai=path.startswith("/v1/")), status, headers)
+
+
+def handle_errors(app: FastAPI) -> None:
+    @app.exception_handler(ModelyardError)
+    async def ours(request: Request, error: ModelyardError) -> JSONResponse:
+        return error_response(error, request.url.path)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
+        problems = [{**problem, "loc": problem["loc"][1:]} for problem in error.errors()]
+        body = request.scope["route"].body_field
+        model = body.field_info.annotation if body else None
+        known = model if isinstance(model, type) and issubclass(model, BaseModel) else BaseModel
+        return await ours(request, explain(known, problems, Code.INVALID_REQUEST))
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> JSONResponse:
+        code = Code.NOT_FOUND if error.status_code == 404 else Code.INVALID_REQUEST
+        message = f"{request.method} {request.url.path:.200}: {error.detail}."
+        problem = ModelyardError(code, message, "/openapi.json lists the routes.")
+        return error_response(problem, request.url.path, error.status_code)
+
+    @app.exception_handler(Exception)
+    async def unforeseen(request: Request, error: Exception) -> JSONResponse:
+        problem = ModelyardError(
+            Code.INTERNAL, f"The server broke: {type(error).__name__}.", "Its output has the trace."
+        )
+        return error_response(problem, request.url.path)

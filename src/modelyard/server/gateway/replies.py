@@ -1,0 +1,122 @@
+"""Replies in OpenAI's shapes, whole and in chunks."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from typing import Any, ClassVar
+
+from modelyard.domain.generation import Delta, Token
+
+Json = dict[str, Any]
+
+
+class Reply(ABC):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, model: str, prompt_tokens: int, *, logprobs: bool) -> None:
+        id = f"{self.id_prefix}-{secrets.token_hex(12)}"
+        self._head = {"id": id, "created": int(time.time()), "model": model}
+        self._prompt_tokens, self._completion_tokens = prompt_tokens, 0
+        self._with_logprobs = logprobs
+
+    def whole(self, replies: list[Delta]) -> Json:
+        self._completion_tokens = sum(reply.count for reply in replies)
+        choices = [self._choice(reply, self._whole_content(reply)) for reply in replies]
+        return {
+            **self._head,
+            "object": self.whole_object,
+            "choices": choices,
+            "usage": self._usage(),
+        }
+
+    def chunk(self, delta: Delta) -> Json | None:
+        self._completion_tokens += delta.count
+        if not (delta.text or delta.finish or (self._with_logprobs and delta.tokens)):
+            return None
+        choices = [self._choice(delta, self._chunk_content(delta))]
+        return {**self._head, "object": self.chunk_object, "choices": choices}
+
+    def usage_chunk(self) -> Json:
+        return {**self._head, "object": self.chunk_object, "choices": [], "usage": self._usage()}
+
+    def _usage(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+        }
+
+    def _choice(self, delta: Delta, content: Json) -> Json:
+        scored = [token for token in delta.tokens if token.logprob is not None]
+        logprobs = self._logprobs(delta.index, scored) if self._with_logprobs else None
+        return {
+            "index": delta.index,
+            **content,
+            "logprobs": logprobs,
+            "finish_reason": delta.finish,
+        }
+
+    @abstractmethod
+    def _whole_content(self, reply: Delta) -> Json: ...
+
+    @abstractmethod
+    def _chunk_content(self, delta: Delta) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, index: int, tokens: list[Token]) -> Json: ...
+
+
+class ChatReply(Reply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, model: str, prompt_tokens: int, *, logprobs: bool) -> None:
+        super().__init__(model, prompt_tokens, logprobs=logprobs)
+        self._begun: set[int] = set()
+
+    def _whole_content(self, reply: Delta) -> Json:
+        return {"message": {"role": "assistant", "content": reply.text, "refusal": None}}
+
+    def _chunk_content(self, delta: Delta) -> Json:
+        role = {} if delta.index in self._begun else {"role": "assistant"}
+        self._begun.add(delta.index)
+        return {"delta": {**role, "content": delta.text} if delta.text or role else {}}
+
+    def _logprobs(self, index: int, tokens: list[Token]) -> Json:
+        def entry(token: Token) -> Json:
+            return {"token": _text(token), "logprob": token.logprob, "bytes": list(token.piece)}
+
+        content = [{**entry(t), "top_logprobs": list(map(entry, t.alternatives))} for t in tokens]
+        return {"content": content, "refusal": None}
+
+
+class CompletionReply(Reply):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, model: str, prompt_tokens: int, *, logprobs: bool) -> None:
+        super().__init__(model, prompt_tokens, logprobs=logprobs)
+        self._offsets: Counter[int] = Counter()
+
+    def _whole_content(self, reply: Delta) -> Json:
+        return {"text": reply.text}
+
+    def _chunk_content(self, delta: Delta) -> Json:
+        return {"text": delta.text}
+
+    def _logprobs(self, index: int, tokens: list[Token]) -> Json:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(_text(token))
+        return {
+            "tokens": [_text(token) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [{_text(o): o.logprob for o in (*t.alternatives, t)} for t in tokens],
+            "text_offset": offsets,
+        }
+
+
+def _text(token: Token) -> str:
+    return token.piece.decode(errors="replace")

@@ -1,0 +1,113 @@
+"""OpenAI's requests. Keys that change nothing here are ignored; those we cannot honour are refused."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.generation import MAX_CHOICES, Message, Options, Sampling
+from modelyard.domain.strict import explain
+
+_Bias = Annotated[float, Field(ge=-100, le=100)]
+
+
+def _joined_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return "" if content is None else content
+    texts = [part.get("text") if isinstance(part, dict) else None for part in content]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("The model takes only parts of the type text")
+    return "".join(texts)  # type: ignore[arg-type]
+
+
+class ChatMessage(BaseModel):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[str, BeforeValidator(_joined_parts)]
+
+    def plain(self) -> Message:
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": self.content,
+        }
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class GenerationRequest(Sampling):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    model: str
+    n: int | None = Field(None, ge=1, le=MAX_CHOICES)
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    logit_bias: dict[Annotated[int, Field(ge=0, lt=2**31)], _Bias] | None = None
+    ignore_eos: bool | None = None
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            request = cls.model_validate_json(body)
+        except ValidationError as invalid:
+            raise explain(cls, invalid.errors(), Code.INVALID_REQUEST) from None
+        if key := request.unsupported():
+            raise ModelyardError(Code.UNSUPPORTED, f"'{key}' is not supported.", "Leave it out.")
+        return request
+
+    def unsupported(self) -> str | None:
+        return None
+
+    def _options(self, logprobs: int | None) -> Options:
+        return Options(self, self.n or 1, logprobs, self.logit_bias or {}, bool(self.ignore_eos))
+
+
+class ChatRequest(GenerationRequest):
+    messages: list[ChatMessage] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=20)
+    tools: list[Any] | None = None
+    functions: list[Any] | None = None
+    response_format: dict[str, Any] | None = None
+
+    def unsupported(self) -> str | None:
+        formatted = (self.response_format or {}).get("type", "text") != "text"
+        asked = {"tools": self.tools, "functions": self.functions, "response_format": formatted}
+        return next((key for key, value in asked.items() if value), None)
+
+    def options(self) -> Options:
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        return self._options((self.top_logprobs or 0) if self.logprobs else None)
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | list[str] | list[int] | list[list[int]]
+    logprobs: int | None = Field(None, ge=0, le=20)
+    echo: bool | None = None
+    suffix: str | None = None
+    best_of: int | None = None
+
+    def prompts(self) -> list[str | list[int]]:
+        several = (
+            isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        )
+        prompts: Any = self.prompt if several else [self.prompt]
+        if len(prompts) * (self.n or 1) > MAX_CHOICES:
+            raise ModelyardError(
+                Code.INVALID_REQUEST,
+                f"The request asks for more than {MAX_CHOICES} replies.",
+                "Send fewer prompts at once.",
+            )
+        return list(prompts)
+
+    def unsupported(self) -> str | None:
+        asked = {
+            "suffix": self.suffix,
+            "best_of": (self.best_of or 1) > (self.n or 1),
+            "echo with logprobs": self.echo and self.logprobs is not None,
+        }
+        return next((key for key, value in asked.items() if value), None)
+
+    def options(self) -> Options:
+        return self._options(self.logprobs)

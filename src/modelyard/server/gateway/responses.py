@@ -1,0 +1,87 @@
+"""Sending what a model generates, for only as long as the client is there to take it."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from modelyard.domain.errors import ModelyardError
+from modelyard.domain.generation import Delta
+from modelyard.server.errors import error_body, error_response
+from modelyard.server.gateway.replies import Json, Reply
+
+RELEASE_HEADER = "x-modelyard-release"
+
+
+class Generated(Response):
+    """Nothing is sent before the first token, so a refusal keeps its own status."""
+
+    def __init__(
+        self,
+        release: str,
+        deltas: AsyncGenerator[Delta, None],
+        reply: Reply,
+        *,
+        stream: bool,
+        include_usage: bool,
+    ) -> None:
+        self.background = None
+        self._release, self._deltas, self._reply = release, deltas, reply
+        self._stream, self._include_usage = stream, include_usage
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = asyncio.create_task(self._respond(scope, receive, send))
+        leaving = asyncio.ensure_future(receive())  # the body has been read, so only this is left
+        leaving.add_done_callback(lambda _: work.cancel())
+        try:
+            await work
+        except asyncio.CancelledError:
+            if not leaving.done():
+                raise
+        finally:
+            leaving.cancel()
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._deltas):
+            try:
+                if self._stream:
+                    return await self._send_events(await anext(self._deltas), send)
+                response = Response(to_json(await self._whole()), media_type="application/json")
+            except ModelyardError as error:
+                response = error_response(error, scope["path"])
+        response.headers[RELEASE_HEADER] = self._release
+        return await response(scope, receive, send)
+
+    async def _whole(self) -> Json:
+        replies: dict[int, Delta] = {}
+        async for delta in self._deltas:
+            replies.setdefault(delta.index, Delta(delta.index)).extend(delta)
+        return self._reply.whole([replies[index] for index in sorted(replies)])
+
+    async def _send_events(self, first: Delta, send: Send) -> None:
+        async def event(data: Json | None) -> None:
+            if data:
+                body = b"data: " + to_json(data) + b"\n\n"
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+
+        headers = {
+            "content-type": "text/event-stream; charset=utf-8",
+            "cache-control": "no-cache",
+            "x-accel-buffering": "no",
+            RELEASE_HEADER: self._release,
+        }
+        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": raw})
+        end = b"data: [DONE]\n\n"
+        try:
+            await event(self._reply.chunk(first))
+            async for delta in self._deltas:
+                await event(self._reply.chunk(delta))
+            await event(self._reply.usage_chunk() if self._include_usage else None)
+        except ModelyardError as error:  # a client takes a clean close for success
+            await event(error_body(error, for_openai=True))
+            end = b""
+        await send({"type": "http.response.body", "body": end})

@@ -1,0 +1,92 @@
+"""`/v1/models`, `/v1/chat/completions` and `/v1/completions`."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
+
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.generation import Delta
+from modelyard.server.gateway.replies import ChatReply, CompletionReply, Json, Reply
+from modelyard.server.gateway.requests import ChatRequest, CompletionRequest, GenerationRequest
+from modelyard.server.gateway.responses import Generated
+from modelyard.serving.router import Route, Router
+
+router = APIRouter(prefix="/v1")
+
+
+def _takes(model: type[BaseModel]) -> dict[str, Any]:
+    """These routes parse their own bodies, in one pass; this describes them all the same."""
+    schema = {"$ref": f"#/components/schemas/{model.__name__}"}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def _router(request: Request) -> Router:
+    return request.app.state.services.router  # type: ignore[no-any-return]
+
+
+@router.post("/chat/completions", openapi_extra=_takes(ChatRequest))
+async def create_chat_completion(request: Request) -> Response:
+    asked = ChatRequest.parse(await request.body())
+    release, endpoint = await _router(request).resolve(asked.model, request.user)
+    prompt, options = await endpoint.encode([m.plain() for m in asked.messages]), asked.options()
+    reply = ChatReply(asked.model, len(prompt), logprobs=options.logprobs is not None)
+    return _generated(asked, release, endpoint.stream(prompt, options, chat=True), reply)
+
+
+@router.post("/completions", openapi_extra=_takes(CompletionRequest))
+async def create_completion(request: Request) -> Response:
+    asked = CompletionRequest.parse(await request.body())
+    release, endpoint = await _router(request).resolve(asked.model, request.user)
+    given, options = asked.prompts(), asked.options()
+    prompts = [await endpoint.encode(prompt) for prompt in given]
+
+    async def deltas() -> AsyncGenerator[Delta, None]:
+        for number, (text, prompt) in enumerate(zip(given, prompts, strict=True)):
+            echo = text if isinstance(text, str) else endpoint.prompter.decode(prompt)
+            unsaid = dict.fromkeys(range(options.n), echo if asked.echo else "")
+            async with aclosing(endpoint.stream(prompt, options, chat=False)) as stream:
+                async for delta in stream:
+                    delta.text = unsaid.pop(delta.index, "") + delta.text
+                    delta.index += number * options.n
+                    yield delta
+
+    tokens = sum(map(len, prompts))
+    reply = CompletionReply(asked.model, tokens, logprobs=options.logprobs is not None)
+    return _generated(asked, release, deltas(), reply)
+
+
+@router.get("/models")
+async def list_callable_models(request: Request) -> Json:
+    routes = await _router(request).routes(request.user)
+    return {"object": "list", "data": [_model(name, routes[name]) for name in sorted(routes)]}
+
+
+@router.get("/models/{name}")
+async def show_callable_model(name: str, request: Request) -> Json:
+    if route := (await _router(request).routes(request.user)).get(name):
+        return _model(name, route)
+    raise ModelyardError(
+        Code.MODEL_NOT_FOUND, f"{name:.120} is not serving.", "/v1/models lists what can be called."
+    )
+
+
+def _model(name: str, route: Route) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": int(route.created_at.timestamp()),
+        "owned_by": "modelyard",
+        "release": route.release,
+        "task": route.manifest.task,
+        "max_model_len": route.launch.context,
+    }
+
+
+def _generated(
+    asked: GenerationRequest, release: str, deltas: AsyncGenerator[Delta, None], reply: Reply
+) -> Generated:
+    usage = bool(asked.stream_options and asked.stream_options.include_usage)
+    return Generated(release, deltas, reply, stream=bool(asked.stream), include_usage=usage)

@@ -1,0 +1,136 @@
+"""Running a server on a thread of its own, so that a command can start one and then use it."""
+
+import asyncio
+import errno
+import os
+import secrets
+import socket
+import sys
+import threading
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from functools import partial
+from importlib import metadata
+from typing import Self
+
+import uvicorn
+
+from modelyard.client.discovery import announce
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.release import ServerInfo
+from modelyard.pipeline.reconciler import Reconciler
+from modelyard.pipeline.services import Services
+from modelyard.server import home
+from modelyard.server.app import create_app
+from modelyard.settings import DEFAULT_PORT, Settings
+
+SHUTDOWN_SECONDS = 30  # how long requests in flight may take to finish
+
+
+class Server:
+    """A temporary one lives for one command, and starts a replica only when that is asked."""
+
+    url: str
+
+    def __init__(
+        self,
+        settings: Settings,
+        host: str = "127.0.0.1",
+        port: int | None = None,
+        *,
+        temporary: bool = False,
+        key_file: bool = False,
+    ) -> None:
+        self._settings, self._host, self._port = settings, host, 0 if temporary else port
+        self._temporary, self._key_file = temporary, key_file
+        self._started: Future[uvicorn.Server] = Future()
+        self._thread = threading.Thread(target=self._run, name="server", daemon=True)
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            stack.enter_context(home.held(self._settings, patience=0 if self._temporary else 3))
+            self._socket = stack.enter_context(_listen(self._host, self._port))
+            reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host)
+            name = f"[{reachable}]" if ":" in reachable else reachable
+            self.url = f"http://{name}:{self._socket.getsockname()[1]}"
+            self._thread.start()
+            self._started.result()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._stack:
+            self._started.result().should_exit = True
+            self._thread.join()
+
+    def wait(self) -> None:
+        while self._thread.is_alive():
+            threading.Event().wait(0.5)  # not a join, which an interrupt leaves in a bad state
+
+    def _run(self) -> None:
+        try:
+            with asyncio.Runner(loop_factory=_new_loop) as runner:
+                runner.run(self._serve())
+        except BaseException as error:
+            if self._started.done():
+                raise
+            self._started.set_exception(error)
+
+    async def _serve(self) -> None:
+        settings, services = self._settings, Services.open(self._settings)
+        # The same after a restart, which can therefore take the lease over at once.
+        holder = f"{socket.gethostname()}:{settings.home}"
+        reconciler = Reconciler(services, holder, start_replicas=not self._temporary)
+        reconciling = asyncio.create_task(reconciler.run())
+        try:
+            add_key = partial(home.ensure_admin_key, settings=settings, in_file=self._key_file)
+            await services.database.write(add_key)
+            info = ServerInfo(
+                version=metadata.version("modelyard"),
+                instance=secrets.token_hex(16),
+                address_file=str(settings.address_file),
+                temporary=self._temporary,
+            )
+            config = uvicorn.Config(
+                create_app(services, info),
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                server_header=False,
+                proxy_headers=False,
+                timeout_keep_alive=75,  # longer than clients keep theirs, so that they close first
+                timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+            )
+            server = uvicorn.Server(config)
+            announce(settings, self.url, info, os.getpid())
+            self._started.set_result(server)
+            await server.serve([self._socket])
+        finally:
+            reconciling.cancel()
+            with suppress(asyncio.CancelledError):
+                await reconciling
+            await services.close()
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
+def _listen(host: str, port: int | None) -> socket.socket:
+    """With no port given: the usual one, or any free one if another program has that."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        address = host, DEFAULT_PORT if port is None else port
+        return socket.create_server(address, family=family, backlog=2048)
+    except OSError as error:
+        if port is None and error.errno == errno.EADDRINUSE:
+            return _listen(host, 0)
+        raise ModelyardError(
+            Code.UNAVAILABLE if error.errno == errno.EADDRINUSE else Code.INVALID_SETTINGS,
+            f"Cannot listen on {host}, port {address[1]}: {str(error.strerror).partition(' (')[0]}.",
+            "Choose another with --host or --port.",
+        ) from None

@@ -1,0 +1,1 @@
+"""From a request to a reply: prompts, routing and admission."""

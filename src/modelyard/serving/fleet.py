@@ -1,0 +1,64 @@
+"""Every replica set that runs, and the endpoints on top of them."""
+
+import asyncio
+import time
+from collections.abc import Collection
+from functools import lru_cache, partial
+
+from modelyard.domain.artifact import Manifest
+from modelyard.domain.launch import Command, Launch
+from modelyard.domain.spec import Generation
+from modelyard.engines import ENGINES
+from modelyard.engines.base import Engine
+from modelyard.engines.connection import new_session
+from modelyard.serving.endpoint import Endpoint
+from modelyard.serving.pool import Pool
+from modelyard.serving.prompter import Prompter
+from modelyard.settings import Settings
+from modelyard.storage.artifacts import ArtifactStore
+from modelyard.targets.base import Target
+
+
+class Fleet:
+    def __init__(self, settings: Settings, store: ArtifactStore, target: Target) -> None:
+        self.pools: dict[str, Pool] = {}
+        self._settings, self._store, self._target = settings, store, target
+        self._session = new_session()
+        self._unwanted_since: dict[str, float] = {}
+        self._prompter = lru_cache(maxsize=16)(Prompter.of_artifact)
+
+    def engine(self, launch: Launch) -> Engine:
+        return ENGINES[launch.engine](self._settings)
+
+    def command(self, launch: Launch) -> Command:
+        return self.engine(launch).command(launch, self._store.folder(launch.artifact))
+
+    def pool(self, launch: Launch) -> Pool:
+        """The launch's replica set, started if it was not running."""
+        name = launch.replica_set
+        if name not in self.pools:
+            connect = partial(self.engine(launch).connect, launch, session=self._session)
+            seconds = self._settings.replica_start_seconds
+            self.pools[name] = Pool(launch, self.command(launch), connect, self._target, seconds)
+        return self.pools[name]
+
+    async def endpoint(
+        self, manifest: Manifest, launch: Launch, generation: Generation
+    ) -> Endpoint:
+        prompter = await asyncio.to_thread(self._prompter, self._store.folder(launch.artifact))
+        return Endpoint(manifest.task, launch, generation, prompter, partial(self.pool, launch))
+
+    async def keep_only(self, wanted: Collection[str]) -> None:
+        """Stop the other replica sets, each once its requests in flight have ended."""
+        now = time.monotonic()
+        self._unwanted_since = {
+            name: self._unwanted_since.get(name, now) for name in self.pools if name not in wanted
+        }
+        for name, since in self._unwanted_since.items():
+            if not self.pools[name].load or now - since >= self._settings.drain_seconds:
+                await self.pools.pop(name).close()
+
+    async def close(self) -> None:
+        pools, self.pools = self.pools.values(), {}
+        await asyncio.gather(*(pool.close() for pool in pools))
+        await self._session.close()

@@ -1,0 +1,72 @@
+"""Which release answers to a name, from a snapshot of the database."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session, selectinload
+
+from modelyard.domain.artifact import Manifest
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.keys import Caller
+from modelyard.domain.launch import Launch
+from modelyard.domain.names import Ref
+from modelyard.domain.spec import Generation
+from modelyard.domain.status import ACTIVE
+from modelyard.serving.endpoint import Endpoint
+from modelyard.serving.fleet import Fleet
+from modelyard.storage.database import Database, Snapshot
+from modelyard.storage.tables import ReleaseRow
+
+
+@dataclass
+class Route:
+    release: str
+    created_at: datetime
+    cleared: bool
+    manifest: Manifest
+    launch: Launch
+    generation: Generation
+    endpoint: Endpoint | None = None  # made on first use
+
+    def is_open_to(self, caller: Caller) -> bool:
+        return self.cleared or caller.is_admin
+
+
+class Router:
+    def __init__(self, database: Database, fleet: Fleet) -> None:
+        self.requests = 0  # so that a timed check can tell whether it had company
+        self._routes = Snapshot(database, _load_routes)
+        self._fleet = fleet
+
+    async def routes(self, caller: Caller) -> dict[str, Route]:
+        routes = await self._routes.get()
+        return {name: route for name, route in routes.items() if route.is_open_to(caller)}
+
+    async def resolve(self, name: str, caller: Caller) -> tuple[str, Endpoint]:
+        """The release that `name` means, and its endpoint."""
+        route = (await self._routes.get()).get(name)
+        if not route or not route.is_open_to(caller):
+            what = "is not serving" if Ref.parse(name).version else "has no live release"
+            raise ModelyardError(
+                Code.MODEL_NOT_FOUND, f"{name} {what}.", "/v1/models lists what can be called."
+            )
+        if not route.endpoint:
+            route.endpoint = await self._fleet.endpoint(
+                route.manifest, route.launch, route.generation
+            )
+        self.requests += 1
+        return route.release, route.endpoint
+
+
+def _load_routes(session: Session) -> dict[str, Route]:
+    query = select(ReleaseRow).where(ReleaseRow.status.in_(ACTIVE), ReleaseRow.needs_replica)
+    routes = {}
+    for row in session.scalars(query.options(selectinload(ReleaseRow.live))):
+        if row.manifest and row.launch:
+            routes[row.ref] = Route(
+                row.ref, row.created_at, row.cleared, row.manifest, row.launch, row.spec.generation
+            )
+            if row.live:
+                routes[row.model] = routes[row.ref]
+    return routes

@@ -1,0 +1,16 @@
+"""Leases: who, among those that share a database, may do a thing for now."""
+
+from datetime import timedelta
+
+from sqlalchemy.orm import Session
+
+from modelyard.storage.tables import LeaseRow, now
+
+
+def hold(session: Session, name: str, holder: str, seconds: float) -> bool:
+    """Take or renew a lease, unless another holder's is still running."""
+    lease = session.get(LeaseRow, name)
+    if lease and lease.holder != holder and lease.expires_at > now():
+        return False
+    session.merge(LeaseRow(name=name, holder=holder, expires_at=now() + timedelta(seconds=seconds)))
+    return True

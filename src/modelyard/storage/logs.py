@@ -1,0 +1,28 @@
+"""A release's log. Only its newest lines are kept."""
+
+from collections.abc import Iterable
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from modelyard.domain.release import LogLine
+from modelyard.storage.tables import LogRow
+
+MAX_LINES = 5000
+_MAX_LENGTH = 2000
+
+
+def append(session: Session, release_id: int, lines: Iterable[tuple[str, str]]) -> None:
+    """Each line is a stage's name and some text."""
+    session.add_all(
+        LogRow(release_id=release_id, stage=stage, text=text[:_MAX_LENGTH]) for stage, text in lines
+    )
+    own = LogRow.release_id == release_id
+    too_old = select(LogRow.id).where(own).order_by(LogRow.id.desc()).offset(MAX_LINES).limit(1)
+    session.execute(delete(LogRow).where(own, LogRow.id <= too_old.scalar_subquery()))
+
+
+def read(session: Session, release_id: int, after: int) -> list[LogLine]:
+    query = select(LogRow).where(LogRow.release_id == release_id, LogRow.id > after)
+    rows = session.scalars(query.order_by(LogRow.id))
+    return [LogLine.model_validate(row, from_attributes=True) for row in rows]

@@ -1,0 +1,214 @@
+"""The tables. A change here needs a migration; a test holds the two equal."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import TypeAdapter
+from sqlalchemy import (
+    JSON,
+    CheckConstraint,
+    DateTime,
+    Dialect,
+    Enum,
+    ForeignKey,
+    MetaData,
+    Text,
+    TypeDecorator,
+    UniqueConstraint,
+)
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+from modelyard.domain.artifact import Manifest
+from modelyard.domain.checkpoint import Candidate, Inputs
+from modelyard.domain.evidence import Evidence
+from modelyard.domain.keys import Role
+from modelyard.domain.launch import Launch
+from modelyard.domain.policy import Policy
+from modelyard.domain.release import Problem
+from modelyard.domain.spec import Checks, Spec
+from modelyard.domain.status import ACTIVE, StageStatus, Status
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Document(TypeDecorator[Any]):
+    """A typed value, kept as JSON. Assign a new one to change it."""
+
+    impl = JSON(none_as_null=True)
+    cache_ok = True
+
+    def __init__(self, kind: Any) -> None:
+        super().__init__()
+        self.kind = kind
+        self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
+
+    def process_bind_param(self, value: Any, dialect: Dialect) -> Any:
+        return None if value is None else self._adapter.dump_python(value, mode="json")
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> Any:
+        return None if value is None else self._adapter.validate_python(value)
+
+
+class Moment(TypeDecorator[datetime]):
+    """SQLite forgets the time zone, which is always UTC."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value.replace(tzinfo=UTC) if value and not value.tzinfo else value
+
+
+def _word(kind: type[Status | StageStatus | Role]) -> Enum:
+    return Enum(kind, native_enum=False, length=20, values_callable=lambda k: [m.value for m in k])
+
+
+class Row(DeclarativeBase):
+    metadata = MetaData(
+        naming_convention={
+            "pk": "pk_%(table_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_name)s",
+            "ix": "ix_%(table_name)s_%(column_0_name)s",
+            "ck": "ck_%(table_name)s_%(constraint_name)s",
+        }
+    )
+    type_annotation_map = {str: Text, datetime: Moment}  # noqa: RUF012
+
+
+class ModelRow(Row):
+    __tablename__ = "models"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    policy: Mapped[Policy] = mapped_column(Document(Policy), default=Policy())
+
+
+class ReleaseRow(Row):
+    __tablename__ = "releases"
+    __table_args__ = (UniqueConstraint("model", "version"),)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    model: Mapped[str] = mapped_column(ForeignKey("models.name"))
+    version: Mapped[int]
+    status: Mapped[Status] = mapped_column(_word(Status), index=True)
+    run: Mapped[int] = mapped_column(default=0)  # goes up each time that it becomes pending
+    spec: Mapped[Spec] = mapped_column(Document(Spec))
+    checks: Mapped[Checks] = mapped_column(Document(Checks))  # the spec's, under the policy
+    inputs: Mapped[Inputs] = mapped_column(Document(Inputs))
+    fingerprint: Mapped[str] = mapped_column(index=True)
+    candidates: Mapped[list[Candidate]] = mapped_column(Document(list[Candidate]))
+    manifest: Mapped[Manifest | None] = mapped_column(Document(Manifest))
+    launch: Mapped[Launch | None] = mapped_column(Document(Launch))
+    needs_replica: Mapped[bool] = mapped_column(default=False)
+    cleared: Mapped[bool] = mapped_column(default=False)  # every limit has been passed
+    error: Mapped[Problem | None] = mapped_column(Document(Problem))
+    created_at: Mapped[datetime] = mapped_column(default=now)
+    created_by: Mapped[str]
+
+    stages: Mapped[list["StageRow"]] = relationship(
+        order_by="StageRow.position", cascade="all, delete-orphan"
+    )
+    evidence: Mapped[list["EvidenceRow"]] = relationship(cascade="all, delete-orphan")
+    history: Mapped[list["EventRow"]] = relationship(order_by="EventRow.id")
+    live: Mapped["LiveRow | None"] = relationship(cascade="all, delete-orphan")
+
+    @property
+    def ref(self) -> str:
+        return f"{self.model}:v{self.version}"
+
+    @property
+    def next_stage(self) -> "StageRow | None":
+        unfinished = (stage for stage in self.stages if not stage.status.finished)
+        return next(unfinished, None) if self.status in ACTIVE else None
+
+
+class StageRow(Row):
+    __tablename__ = "stages"
+
+    release_id: Mapped[int] = mapped_column(ForeignKey("releases.id"), primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    position: Mapped[int]
+    status: Mapped[StageStatus] = mapped_column(_word(StageStatus), default=StageStatus.WAITING)
+    seconds: Mapped[float | None]
+    progress: Mapped[float] = mapped_column(default=0)
+    detail: Mapped[str] = mapped_column(default="")
+
+
+class EvidenceRow(Row):
+    __tablename__ = "evidence"
+
+    release_id: Mapped[int] = mapped_column(ForeignKey("releases.id"), primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    evidence: Mapped[Evidence] = mapped_column(Document(Evidence))
+
+
+class EventRow(Row):
+    """Append-only: the database itself refuses to change or delete one."""
+
+    __tablename__ = "history"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    release_id: Mapped[int] = mapped_column(ForeignKey("releases.id"), index=True)
+    at: Mapped[datetime] = mapped_column(default=now)
+    status: Mapped[Status] = mapped_column(_word(Status))
+    reason: Mapped[str]
+    by: Mapped[str] = mapped_column("actor")
+
+
+class LiveRow(Row):
+    __tablename__ = "live"
+    __table_args__ = (CheckConstraint("share BETWEEN 1 AND 100", name="share"),)
+
+    release_id: Mapped[int] = mapped_column(ForeignKey("releases.id"), primary_key=True)
+    model: Mapped[str] = mapped_column(ForeignKey("models.name"), index=True)
+    share: Mapped[int]
+
+
+class PromotionRow(Row):
+    """A stack for each model: promotion pushes, and rollback pops."""
+
+    __tablename__ = "promotions"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    model: Mapped[str] = mapped_column(ForeignKey("models.name"), index=True)
+    release_id: Mapped[int] = mapped_column(ForeignKey("releases.id"))
+
+
+class ResultRow(Row):
+    """Work that need not be done again, by a digest of all that it depends on."""
+
+    __tablename__ = "results"
+
+    kind: Mapped[str] = mapped_column(primary_key=True)
+    key: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[Any] = mapped_column(JSON)
+
+
+class LogRow(Row):
+    __tablename__ = "logs"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    release_id: Mapped[int] = mapped_column(ForeignKey("releases.id"), index=True)
+    at: Mapped[datetime] = mapped_column(default=now)
+    stage: Mapped[str]
+    text: Mapped[str]
+
+
+class KeyRow(Row):
+    __tablename__ = "keys"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    sha256: Mapped[str] = mapped_column(unique=True)
+    role: Mapped[Role] = mapped_column(_word(Role))
+    created_at: Mapped[datetime] = mapped_column(default=now)
+    revoked_at: Mapped[datetime | None]
+
+
+class LeaseRow(Row):
+    __tablename__ = "leases"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    holder: Mapped[str]
+    expires_at: Mapped[datetime]

@@ -1,0 +1,8 @@
+"""Where jobs and replicas run."""
+
+from collections.abc import Callable
+
+from modelyard.targets.base import Target
+from modelyard.targets.local import LocalTarget
+
+TARGETS: dict[str, Callable[[], Target]] = {"local": LocalTarget}

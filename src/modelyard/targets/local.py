@@ -1,0 +1,122 @@
+"""This machine: jobs and replicas are children of the server."""
+
+import asyncio
+import os
+import secrets
+import socket
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from modelyard.domain.launch import Address, Command
+from modelyard.domain.telemetry import NO_TELEMETRY
+from modelyard.targets.base import JobState, SetState, how_it_ended
+from modelyard.targets.child import Child
+
+FIRST_BACK_OFF, LONGEST_BACK_OFF = 0.5, 30.0
+_STEADY_SECONDS = 60  # a replica that lived this long starts its back-off afresh
+_GRACE_SECONDS = 2
+
+
+class LocalTarget:
+    def __init__(self) -> None:
+        self._jobs: dict[str, Child] = {}
+        self._sets: dict[str, _Set] = {}
+
+    async def start_job(self, name: str, command: Command) -> None:
+        if name not in self._jobs:
+            self._jobs[name] = Child(command.argv, _environment("MODELYARD_") | command.env)
+
+    async def poll_job(self, name: str) -> JobState:
+        job = self._jobs[name]
+        exit_status = job.exit_status  # first, so that no line can follow the end
+        return JobState(job.take_lines(), exit_status)
+
+    async def cancel_job(self, name: str) -> None:
+        if job := self._jobs.pop(name, None):
+            await asyncio.to_thread(job.stop)
+
+    async def ensure_replicas(self, name: str, command: Command, count: int) -> None:
+        replicas = self._sets.setdefault(name, _Set())
+        while len(replicas.running) < count:
+            replicas.running.append(_Replica(command, replicas.deaths))
+        await replicas.shrink(count)
+
+    async def poll_replicas(self, name: str) -> SetState:
+        replicas = self._sets.get(name, _Set())
+        return SetState(
+            [address for replica in replicas.running if (address := replica.address)],
+            [replicas.deaths.popleft() for _ in range(len(replicas.deaths))],
+        )
+
+    async def remove_replicas(self, name: str) -> None:
+        if replicas := self._sets.pop(name, None):
+            await replicas.shrink(0)
+
+    async def owned(self) -> list[str]:
+        return [*self._jobs, *self._sets]
+
+
+@dataclass
+class _Set:
+    running: list["_Replica"] = field(default_factory=list)
+    deaths: deque[str] = field(default_factory=lambda: deque(maxlen=20))
+
+    async def shrink(self, count: int) -> None:
+        self.running, surplus = self.running[:count], self.running[count:]
+        await asyncio.gather(*(asyncio.to_thread(replica.stop) for replica in surplus))
+
+
+class _Replica:
+    """Keeps one replica running. Each start has a new port and a new key."""
+
+    def __init__(self, command: Command, deaths: deque[str]) -> None:
+        self.address: Address | None = None
+        self._command, self._deaths = command, deaths
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._supervise, daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def _supervise(self) -> None:
+        back_off = FIRST_BACK_OFF
+        while not self._stopping.is_set():
+            started = time.monotonic()
+            try:
+                self._run_once()
+            except OSError as error:
+                self._deaths.append(f"could not be started: {error.strerror}")
+            if time.monotonic() - started > _STEADY_SECONDS:
+                back_off = FIRST_BACK_OFF
+            self._stopping.wait(back_off)
+            back_off = min(2 * back_off, LONGEST_BACK_OFF)
+
+    def _run_once(self) -> None:
+        port, key = _free_port(), secrets.token_urlsafe(24)
+        argv = [str(port) if word == "{port}" else word for word in self._command.argv]
+        env = {name: key if text == "{key}" else text for name, text in self._command.env.items()}
+        # An engine needs no credentials, and takes its settings from the launch alone.
+        child = Child(argv, _environment("MODELYARD_", "HF_", "HUGGING", "AWS_", "LLAMA_") | env)
+        self.address = Address(f"http://127.0.0.1:{port}", key)
+        while not child.wait(0.05) and not self._stopping.is_set():
+            pass
+        self.address = None
+        if child.exit_status is not None:
+            last = [line for line in child.take_lines() if line][-12:]
+            self._deaths.append("\n".join([how_it_ended(child.exit_status), *last]))
+        child.stop(_GRACE_SECONDS)
+
+
+def _environment(*withheld: str) -> dict[str, str]:
+    kept = {name: text for name, text in os.environ.items() if not name.startswith(withheld)}
+    return kept | NO_TELEMETRY
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
