@@ -3,35 +3,34 @@
 `measure` gathers figures, which can be kept. `judge` turns figures and a limit into a verdict.
 """
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
 
 from pydantic import BaseModel
 
-from modelyard.checks import tokens
+from modelyard.checks import sampling, tokens
 from modelyard.checks.divergence import Estimate, divergence, per_token
-from modelyard.checks.prompts import as_prompt, long_prompt, short_prompts
+from modelyard.checks.prompts import as_prompt, short_prompts
+from modelyard.checks.sampling import Draw
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.evidence import Evidence, Verdict
-from modelyard.domain.generation import Options, Prompt, Sampling
+from modelyard.domain.generation import Prompt
 from modelyard.domain.progress import Meter, Progress, part_of
-from modelyard.domain.reference import Answer, Question, Sample
+from modelyard.domain.reference import Answer, Question
 from modelyard.domain.text import counted
 from modelyard.serving.endpoint import Endpoint
 
 # Part of the key that figures are kept by. Raise it when they would come out otherwise.
 METHOD_VERSION = 1
-REPLY_TOKENS = 64
-LONG_PROMPT_TOKENS = 1024
 # How many tokens each kind of prompt starts with, and the most that it goes on to.
 _TOKENS = {"short": (1000, 8000), "long": (160, 1280)}
+_PIECE_TOKENS = {"short": sampling.SHORT_REPLY, "long": 20}
 
 Reference = Callable[[Question, Progress], Awaitable[Answer]]
 
 
-class Scored(BaseModel):
-    """One reply."""
+class Piece(BaseModel):
+    """What the bootstrap resamples: a short reply, or a part of a long one."""
 
     tokens: int
     divergence: float
@@ -39,13 +38,13 @@ class Scored(BaseModel):
 
 
 class Group(BaseModel):
-    replies: list[Scored] = []
+    pieces: list[Piece] = []
     asked: int = 0  # prompts sent so far, so that more sampling brings new replies
     budget: int = 0  # tokens asked for so far
 
     @property
     def kl(self) -> Estimate:
-        return per_token([r.divergence for r in self.replies], [r.tokens for r in self.replies])
+        return per_token([p.divergence for p in self.pieces], [p.tokens for p in self.pieces])
 
 
 class Figures(BaseModel):
@@ -80,23 +79,20 @@ async def measure(
     endpoint = endpoint.without_settings()
     figures = so_far.model_copy(deep=True) if so_far else Figures()
     short, left_out = _fitting(endpoint, prompts or short_prompts(endpoint))
-    # A lost sliding window shows only past the window.
-    length = max(LONG_PROMPT_TOKENS, (sliding_window or 0) + 256)
-    figures.long_prompt_tokens = length = min(length, endpoint.launch.context - REPLY_TOKENS - 1)
-    makers: dict[str, Callable[[int], Prompt]] = {
-        "short": lambda number: short[number % len(short)],
-        "long": lambda number: long_prompt(endpoint, length, seed=number),
+    figures.long_prompt_tokens = length = sampling.long_prompt_length(endpoint, sliding_window)
+    drawers = {
+        "short": partial(sampling.draw_short, endpoint, short),
+        "long": partial(sampling.draw_long, endpoint, length),
     }
     while wanted := figures.wanted(max_kl):
         is_first = not figures.groups
         meter = Meter(part_of(progress, 0, 0.45), sum(wanted.values()), "sampling replies")
-        drawn = [
-            (kind, draw)
-            for kind, count in wanted.items()
-            for draw in await _sample(
-                endpoint, makers[kind], figures.groups.setdefault(kind, Group()), count, meter
-            )
-        ]
+        drawn: list[tuple[str, Draw]] = []
+        for kind, count in wanted.items():
+            group = figures.groups.setdefault(kind, Group())
+            draws = await drawers[kind](group.asked, count, meter)
+            group.asked, group.budget = group.asked + len(draws), group.budget + count
+            drawn += [(kind, draw) for draw in draws if draw.logprobs]
         question = Question(
             samples=[draw.sample for _, draw in drawn],
             chats=tokens.CHATS * (is_first and endpoint.task == "chat"),
@@ -105,63 +101,33 @@ async def measure(
         answer = await reference(question, part_of(progress, 0.45, 1))
         for index, (kind, draw) in enumerate(drawn):
             base = answer.base_logprobs[index] if answer.base_logprobs else None
-            figures.groups[kind].replies.append(draw.scored(answer.logprobs[index], base))
+            size = _PIECE_TOKENS[kind]
+            figures.groups[kind].pieces += _pieces(draw, answer.logprobs[index], base, size)
+        if not all(group.pieces for group in figures.groups.values()):
+            message = "The engine gave no log probabilities."
+            raise ModelyardError(Code.ENGINE_FAILED, message, "Use a newer llama.cpp.")
         if is_first:
             figures.problems = await tokens.problems(endpoint, answer)
             figures.warnings = left_out + await tokens.warnings(endpoint, answer)
     return figures
 
 
-@dataclass
-class _Draw:
-    sample: Sample
-    logprobs: list[float | None]
-
-    @property
-    def tokens(self) -> int:
-        return sum(logprob is not None for logprob in self.logprobs)
-
-    def scored(self, original: list[float], base: list[float] | None) -> Scored:
-        return Scored(
-            tokens=self.tokens,
-            divergence=divergence(self.logprobs, original),
-            from_base=divergence(self.logprobs, base) if base else None,
+def _pieces(draw: Draw, original: list[float], base: list[float] | None, size: int) -> list[Piece]:
+    parts = (slice(start, start + size) for start in range(0, len(original), size))
+    return [
+        Piece(
+            tokens=tokens,
+            divergence=divergence(draw.logprobs[part], original[part]),
+            from_base=divergence(draw.logprobs[part], base[part]) if base else None,
         )
-
-
-async def _sample(
-    endpoint: Endpoint, make: Callable[[int], Prompt], group: Group, wanted: int, meter: Meter
-) -> list[_Draw]:
-    """At temperature 1 with every filter off, so that tokens come from the engine's own odds."""
-
-    async def draw(number: int) -> _Draw:
-        sampling = Sampling(temperature=1, max_tokens=REPLY_TOKENS, seed=number)
-        prompt = await asyncio.to_thread(make, number)
-        completion = await endpoint.complete(
-            prompt, Options(sampling, logprobs=0, every_token=True)
-        )
-        listed = completion.replies[0].tokens
-        meter.advance(len(listed))
-        sample = Sample(prompt=completion.prompt, reply=[token.id for token in listed])
-        return _Draw(sample, [token.logprob for token in listed])
-
-    draws: list[_Draw] = []
-    most = wanted // 8  # a model that hardly speaks must not be asked for ever
-    while (missing := wanted - sum(d.tokens for d in draws)) > 0 and len(draws) < most:
-        count = min(endpoint.launch.slots, -(-missing // REPLY_TOKENS))
-        draws += await asyncio.gather(*map(draw, range(group.asked, group.asked + count)))
-        group.asked += count
-    group.budget += wanted
-    if not (draws := [d for d in draws if d.tokens]):
-        raise ModelyardError(
-            Code.ENGINE_FAILED, "The engine gave no log probabilities.", "Use a newer llama.cpp."
-        )
-    return draws
+        for part in parts
+        if (tokens := sum(logprob is not None for logprob in draw.logprobs[part]))
+    ]
 
 
 def _fitting(endpoint: Endpoint, prompts: Sequence[Prompt]) -> tuple[list[Prompt], list[str]]:
     prompts = [as_prompt(endpoint, p) if isinstance(p, str) else p for p in prompts]
-    room = endpoint.launch.context - REPLY_TOKENS // 4
+    room = endpoint.launch.context - sampling.SHORT_REPLY // 4
     fitting = [prompt for prompt in prompts if len(endpoint.prompter.encode(prompt)) <= room]
     if not fitting:
         raise ModelyardError(
@@ -180,11 +146,11 @@ def judge(figures: Figures, max_kl: float) -> Evidence:
         "kl": kl.mean,
         "kl_low": kl.low,
         "kl_high": kl.high,
-        "tokens": sum(reply.tokens for reply in short.replies),
+        "tokens": sum(piece.tokens for piece in short.pieces),
         "long_kl": long_kl.mean,
         "long_kl_low": long_kl.low,
         "long_kl_high": long_kl.high,
-        "long_tokens": sum(reply.tokens for reply in long.replies),
+        "long_tokens": sum(piece.tokens for piece in long.pieces),
         "long_prompt_tokens": figures.long_prompt_tokens,
     } | ({"base_kl": kl.mean + nearer.mean} if nearer else {})
     warnings = list(figures.warnings)
@@ -222,5 +188,5 @@ def judge(figures: Figures, max_kl: float) -> Evidence:
 
 def _nearer_than_base(group: Group) -> Estimate | None:
     """By how much the artifact is nearer base plus adapter than the bare base."""
-    gaps = [r.from_base - r.divergence for r in group.replies if r.from_base is not None]
-    return per_token(gaps, [reply.tokens for reply in group.replies]) if gaps else None
+    gaps = [p.from_base - p.divergence for p in group.pieces if p.from_base is not None]
+    return per_token(gaps, [piece.tokens for piece in group.pieces]) if gaps else None

@@ -53,7 +53,7 @@ def logs(
         while True:
             release = connection.call(lambda client: client.show(ref))
             new = connection.call(lambda client: client.logs(ref, lines[-1].id if lines else 0))
-            lines += new
+            lines.extend(new)
             for line in () if as_json else new:
                 say(f"{line.at.astimezone():%Y-%m-%d %H:%M:%S}  {line.stage:<7}  {line.text}")
             if release.finished or not follow:

@@ -11,6 +11,7 @@ from modelyard.packaging.tensor import Floats
 _MAX_FLOAT16 = float(np.finfo(np.float16).max)
 # Each block's scale is a float16, so a weight can be this many times the largest of those.
 _STEPS = {Type.Q8_0: 127, Type.Q5_0: 16, Type.Q4_0: 8}
+_UNDER_HALF = np.nextafter(np.float32(0.5), np.float32(0)).view(np.int32)
 _VOCABULARY_TENSORS = ("token_embd.weight", "output.weight")
 
 
@@ -42,4 +43,23 @@ def largest_weight(type: Type) -> float:
 
 
 def encode(rows: Floats, type: Type) -> bytes:
-    return gguf.quants.quantize(rows, type).tobytes()
+    return _q8_0(rows) if type is Type.Q8_0 else gguf.quants.quantize(rows, type).tobytes()
+
+
+def _q8_0(rows: Floats) -> bytes:
+    """The bytes that `gguf.quants` gives, in a few passes where it makes a dozen.
+
+    This is the default type, and was most of the time that packaging took.
+    """
+    values = np.ascontiguousarray(rows).reshape(-1)
+    # Without its sign, a float's bits order as an integer's do, and integers compare faster.
+    magnitudes = values.view(np.int32) & 0x7FFFFFFF
+    peaks = np.maximum.reduceat(magnitudes, np.arange(0, values.size, 32)).view(np.float32)
+    scales = peaks / np.float32(127)
+    with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
+        steps = values * np.repeat(np.where(scales == 0, np.float32(0), 1 / scales), 32)
+        # Halves round away from zero: add just under a half, with the value's sign, and truncate.
+        steps += ((values.view(np.int32) ^ magnitudes) | _UNDER_HALF).view(np.float32)
+        blocks = np.empty(scales.size, [("scale", "<f2"), ("steps", "i1", 32)])
+        blocks["scale"], blocks["steps"] = scales, steps.astype(np.int8).reshape(-1, 32)
+    return blocks.tobytes()

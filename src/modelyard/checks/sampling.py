@@ -1,0 +1,77 @@
+"""Having the engine sample the replies that the original will score."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from modelyard.checks.prompts import long_prompt
+from modelyard.domain.generation import Options, Prompt, Sampling
+from modelyard.domain.progress import Meter
+from modelyard.domain.reference import Sample
+from modelyard.serving.endpoint import Endpoint
+
+SHORT_REPLY, LONG_REPLY = 64, 160
+_LONG_PROMPT = 900
+
+
+@dataclass
+class Draw:
+    sample: Sample
+    logprobs: list[float | None]  # the engine's; None for a token that it gave no score
+
+
+async def draw_short(
+    endpoint: Endpoint, prompts: Sequence[Prompt], first: int, tokens: int, meter: Meter
+) -> list[Draw]:
+    """Replies to the prompts in turn, from number `first`, until they hold `tokens` in all."""
+    draws: list[Draw] = []
+    most = tokens // 8  # a model that hardly speaks must not be asked for ever
+    while (missing := tokens - sum(len(d.logprobs) for d in draws)) > 0 and len(draws) < most:
+        start = first + len(draws)
+        numbers = range(start, start + min(endpoint.launch.slots, -(-missing // SHORT_REPLY)))
+        draws += await asyncio.gather(
+            *(_draw(endpoint, prompts[n % len(prompts)], SHORT_REPLY, n, meter) for n in numbers)
+        )
+    return draws
+
+
+async def draw_long(
+    endpoint: Endpoint, length: int, first: int, tokens: int, meter: Meter
+) -> list[Draw]:
+    """A long prompt is costly to read, so each gets one long reply, carried on past any end token."""
+    draws = []
+    reply_tokens = _long_reply(endpoint)
+    for number in range(first, first + -(-tokens // reply_tokens)):
+        prompt = await asyncio.to_thread(long_prompt, endpoint, length, number)
+        draw = await _draw(endpoint, prompt, reply_tokens, number, meter)
+        while 0 < (done := len(draw.logprobs)) < reply_tokens:
+            so_far = draw.sample.prompt + draw.sample.reply
+            more = await _draw(endpoint, so_far, reply_tokens - done, number + 1000 * done, meter)
+            if not more.logprobs:
+                break
+            draw.sample.reply += more.sample.reply
+            draw.logprobs += more.logprobs
+        draws.append(draw)
+    return draws
+
+
+def long_prompt_length(endpoint: Endpoint, sliding_window: int | None) -> int:
+    """A lost sliding window shows only past the window."""
+    wanted = max(_LONG_PROMPT, (sliding_window or 0) + 256)
+    return min(wanted, endpoint.launch.context - _long_reply(endpoint) - 2)
+
+
+def _long_reply(endpoint: Endpoint) -> int:
+    return min(LONG_REPLY, endpoint.launch.context // 3)
+
+
+async def _draw(
+    endpoint: Endpoint, prompt: Prompt | list[int], tokens: int, seed: int, meter: Meter
+) -> Draw:
+    """At temperature 1 with every filter off, so that tokens come by the engine's own odds."""
+    sampling = Sampling(temperature=1, max_tokens=tokens, seed=seed)
+    completion = await endpoint.complete(prompt, Options(sampling, logprobs=0, every_token=True))
+    listed = completion.replies[0].tokens
+    meter.advance(len(listed))
+    sample = Sample(prompt=completion.prompt, reply=[token.id for token in listed])
+    return Draw(sample, [token.logprob for token in listed])
