@@ -47,7 +47,7 @@ def main() -> None:
                         peaks[stage.name] = tuple(map(max, peaks[stage.name], memory_of_children()))
                 time.sleep(1)
             print(
-                "| Stage | Seconds | Own memory | With mapped files | Result |\n|---|---|---|---|---|"
+                "| Stage | Seconds | Own memory | With mapped files | Result |\n" + "|---" * 5 + "|"
             )
             for stage in release.stages:
                 own, resident = map(size, peaks[stage.name])

@@ -167,7 +167,8 @@ def judge(figures: Figures, max_kl: float) -> Evidence:
         summary = f"Its tokens are not the original's. {figures.problems[0].rstrip('.')}"
         hint = "Check that both have the same tokenizer, chat template and end tokens."
     elif nearer and nearer.high < 0:
-        summary = f"It is nearer the bare base (KL {metrics['base_kl']:.2g}) than base plus adapter ({kl.mean:.2g})"
+        summary = f"It is nearer the bare base (KL {metrics['base_kl']:.2g})"
+        summary += f" than base plus adapter (KL {kl.mean:.2g})"
         hint = "The adapter is not in these weights; release the adapter's own folder."
     elif kl.mean > max_kl:
         summary = f"KL {kl.mean:.2g} from the original is over the limit of {max_kl:g}"

@@ -38,7 +38,7 @@ async def draw_short(
 async def draw_long(
     endpoint: Endpoint, length: int, first: int, tokens: int, meter: Meter
 ) -> list[Draw]:
-    """A long prompt is costly to read, so each gets one long reply, carried on past any end token."""
+    """A long prompt is costly to read, so each gets one long reply, carried on past any end."""
     draws = []
     reply_tokens = _long_reply(endpoint)
     for number in range(first, first + -(-tokens // reply_tokens)):

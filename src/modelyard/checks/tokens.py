@@ -47,12 +47,12 @@ async def problems(endpoint: Endpoint, answer: Answer) -> list[str]:
 async def warnings(endpoint: Endpoint, answer: Answer) -> list[str]:
     """Neither of these changes what is served. They matter to whoever takes the files elsewhere."""
     others: dict[str, list[list[int] | None]] = {"transformers' own class": [*answer.class_ids]}
+    found = []
     try:
         async with endpoint.pool().replica() as replica:
             others["The GGUF file's own tokenizer"] = [await replica.tokenize(t) for t in TEXTS]
-    except ModelyardError:
-        others["The GGUF file's own tokenizer"] = [[]]
-    found = []
+    except ModelyardError as error:
+        found.append(f"The GGUF file's own tokenizer does not work. {error.message}")
     for name, ids in others.items():
         pairs = zip(TEXTS, ids, answer.text_ids, strict=False)
         if differing := [text for text, got, own in pairs if got not in (None, own)]:

@@ -1,4 +1,4 @@
-"""Writing to the terminal. Text from users and models is never taken for markup or control codes."""
+"""Writing to the terminal. Text from users and models is never markup or control codes."""
 
 import re
 import sys

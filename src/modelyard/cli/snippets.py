@@ -13,38 +13,32 @@ from modelyard.settings import Settings
 _QUESTION = "What is the capital of France?"
 
 
-def snippets(release: Release, url: str, settings: Settings) -> dict[str, str]:
-    """The key is read from its file, so that it shows on no screen and in no history."""
-    name, key_file = release.model if release.live else release.id, str(settings.key_file)
+def snippets(release: Release, url: str, settings: Settings) -> list[str]:
+    """The key is read from where it is kept, so that it shows on no screen and in no history."""
+    name = release.model if release.live else release.id
+    request: dict[str, object] = {"model": name, "max_tokens": 100}
     if release.task == "chat":
-        route, body = "chat/completions", {"messages": [{"role": "user", "content": _QUESTION}]}
-        field = "message.content"
+        route, field = "chat/completions", "message.content"
+        request["messages"] = [{"role": "user", "content": _QUESTION}]
     else:
-        route, body, field = "completions", {"prompt": "Once upon a time"}, "text"  # type: ignore[dict-item]
-    request = {"model": name, **body, "max_tokens": 100}
+        route, field = "completions", "text"
+        request["prompt"] = "Once upon a time"
+    key = "$MODELYARD_API_KEY"
     if settings.key_file.exists():
-        shell_key, python_key = (
-            f"$(cat {shlex.quote(key_file)})",
-            f"open({key_file!r}).read().strip()",
-        )
-    else:
-        shell_key, python_key = (
-            "$MODELYARD_API_KEY",
-            '__import__("os").environ["MODELYARD_API_KEY"]',
-        )
-    arguments = ", ".join(f"{key}={json.dumps(value)}" for key, value in request.items())
+        key = f"$(cat {shlex.quote(str(settings.key_file))})"
     home = f"MODELYARD_HOME={shlex.quote(str(settings.home))} " * ("MODELYARD_HOME" in os.environ)
-    return {
-        "chat": f"{home}{_program()} chat {name}",
-        "curl": f'curl {url}/v1/{route} -H "Authorization: Bearer {shell_key}" '
+    arguments = ", ".join(f"{name}={json.dumps(value)}" for name, value in request.items())
+    return [
+        f"{home}{_program()} chat {name}",
+        f'curl {url}/v1/{route} -H "Authorization: Bearer {key}" '
         f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(request))}",
-        "python": f"{shlex.quote(sys.executable)} - <<'END'\n"
+        f"OPENAI_API_KEY=\"{key}\" {shlex.quote(sys.executable)} - <<'END'\n"
         "from openai import OpenAI\n"
-        f'client = OpenAI(base_url="{url}/v1", api_key={python_key})\n'
+        f'client = OpenAI(base_url="{url}/v1")\n'
         f"reply = client.{route.replace('/', '.')}.create({arguments})\n"
         f"print(reply.choices[0].{field})\n"
         "END",
-    }
+    ]
 
 
 def _program() -> str:

@@ -78,9 +78,7 @@ def _release_and_invite(settings: Settings, spec: Spec, yes: bool, as_json: bool
         _conclude(release, as_json)
         ways = snippets(release, connection.client.url, settings)
     write = tell if as_json else say
-    write(
-        f"\nTalk to it, in another terminal:\n\n{ways['chat']}\n\n{ways['curl']}\n\n{ways['python']}\n"
-    )
+    write("\n\n".join(["\nTalk to it, in another terminal:", *ways]) + "\n")
 
 
 def _submit(client: Client, spec: Spec, yes: bool) -> Release:

@@ -60,6 +60,9 @@ def _json_records(text: str, file: Path) -> list[tuple[str, Any]]:
 
 def _csv_records(text: str, file: Path) -> list[tuple[str, Any]]:
     """The header is the first row that names a column of prompts, whatever stands above it."""
+    lines = [(number, line.strip()) for number, line in _lines(text)]
+    if lines and lines[0][1].lower() in _COLUMNS and '"' not in text:  # one column, never quoted
+        return [(f"line {number}", line) for number, line in lines[1:]]
     failure = None
     for delimiter in ",;\t|":
         reader = csv.reader(

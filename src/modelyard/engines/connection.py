@@ -14,8 +14,8 @@ _HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=5)
 
 
 def new_session() -> aiohttp.ClientSession:
-    # Idle connections are dropped before llama.cpp's five seconds are up, or the two would race.
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+    # llama.cpp drops a connection after a stream without saying so, and reusing one would race it.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
     return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=None))
 
 

@@ -99,5 +99,6 @@ def _fallbacks(tensors: list[TensorInfo], quant: str) -> list[str]:
         return []
     types = " or ".join(sorted({info.type.name.lower() for info in odd}))
     return [
-        f"{counted(len(odd), 'tensor')} fell back to {types}: {quant} needs rows in multiples of {block}."
+        f"{counted(len(odd), 'tensor')} fell back to {types}: "
+        f"{quant} needs rows in multiples of {block}."
     ]

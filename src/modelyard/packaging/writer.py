@@ -81,7 +81,8 @@ def _encode_block(entry: Entry, start: int, stop: int) -> bytes:
     if peak > largest_weight(entry.type):
         raise ModelyardError(
             Code.UNSUPPORTED,
-            f"The tensor {entry.source} holds {peak:.3g}, which overflows {entry.type.name.lower()}.",
+            f"The tensor {entry.source} holds {peak:.3g}, "
+            f"which overflows {entry.type.name.lower()}.",
             "Use --quant bf16.",
         )
     return encode(rows, entry.type)

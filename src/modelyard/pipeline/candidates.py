@@ -80,6 +80,7 @@ def _require_means(services: Services, inputs: Inputs, quant: str) -> None:
         if needs[folder] and needed > free:
             raise ModelyardError(
                 Code.DOES_NOT_FIT,
-                f"It needs {size(needed)} on the disk that holds {folder}, which has {size(free)} free.",
+                f"It needs {size(needed)} on the disk that holds {folder}, "
+                f"which has {size(free)} free.",
                 "Make room, perhaps with `modelyard gc`, or move HF_HOME or MODELYARD_ARTIFACTS.",
             )

@@ -71,8 +71,9 @@ def fit(spec: Spec, shape: Shape, weights: int, memory: int) -> Fit:
     if needed > _USABLE * memory:
         raise ModelyardError(
             Code.DOES_NOT_FIT,
-            f"It needs {size(needed)} of memory ({size(weights)} of weights, {size(cache)} of cache "
-            f"for {counted(slots, 'slot')} of {context:,} tokens), and this machine has {size(memory)}.",
+            f"It needs {size(needed)} of memory ({size(weights)} of weights, "
+            f"{size(cache)} of cache for {counted(slots, 'slot')} of {context:,} tokens), "
+            f"and this machine has {size(memory)}.",
             "Choose a smaller quant, context or number of slots.",
         )
     return Fit(context, slots, needed)

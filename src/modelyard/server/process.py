@@ -129,8 +129,9 @@ def _listen(host: str, port: int | None) -> socket.socket:
     except OSError as error:
         if port is None and error.errno == errno.EADDRINUSE:
             return _listen(host, 0)
+        cause = str(error.strerror).partition(" (")[0]
         raise ModelyardError(
             Code.UNAVAILABLE if error.errno == errno.EADDRINUSE else Code.INVALID_SETTINGS,
-            f"Cannot listen on {host}, port {address[1]}: {str(error.strerror).partition(' (')[0]}.",
+            f"Cannot listen on {host}, port {address[1]}: {cause}.",
             "Choose another with --host or --port.",
         ) from None

@@ -1,4 +1,4 @@
-"""Admission: a request runs when a replica has slots for it, and waits its turn in a short queue."""
+"""Admission: a request runs when a replica has slots for it, or waits in a short queue."""
 
 import asyncio
 from collections import deque

@@ -39,7 +39,8 @@ def architecture_of(config: dict[str, Any], where: str) -> Architecture:
     if kind not in ARCHITECTURES:
         raise ModelyardError(
             Code.UNSUPPORTED,
-            f"{where} has the architecture {kind}; these are converted: {', '.join(ARCHITECTURES)}.",
+            f"{where} has the architecture {kind}, "
+            f"and these are converted: {', '.join(ARCHITECTURES)}.",
             f"Release a GGUF file of it, with --original {where} to verify it.",
         )
     classes = [str(name) for name in config.get("architectures") or []]

@@ -1,4 +1,4 @@
-"""Checkpoints on the Hugging Face hub, pinned to a commit. The token is the hub library's affair."""
+"""Checkpoints on the Hugging Face hub, pinned to a commit. Only its library sees the token."""
 
 import io
 import re

@@ -1,4 +1,4 @@
-"""OpenAI's requests. Keys that change nothing here are ignored; those we cannot honour are refused."""
+"""OpenAI's requests. Keys that change nothing are ignored; those we cannot honour, refused."""
 
 from typing import Annotated, Any, Literal, Self
 

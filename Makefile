@@ -1,0 +1,42 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+
+# Jobs import torch, which takes several times as long without cached bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test test-full lint bench docs constraints
+
+run: .venv/installed
+	@exec $(BIN)/modelyard up $(MODEL)
+
+test: .venv/installed-dev
+	$(BIN)/pytest -m "not slow"
+
+test-full: .venv/installed-dev
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks.packaging_speed
+	$(BIN)/python -m benchmarks.large_release --set context=256 --set slots=8
+
+docs: .venv/installed
+	$(BIN)/python -m scripts.reference
+
+constraints: .venv/installed-dev
+	$(BIN)/uv pip freeze -p .venv --exclude-editable --exclude pip --exclude setuptools --exclude uv \
+		| sed 's/+cpu$$//' > constraints.txt
+
+.venv/installed: pyproject.toml constraints.txt
+	@PYTHON=$(PYTHON) sh scripts/setup.sh .venv -e .
+	@touch $@
+
+.venv/installed-dev: .venv/installed
+	@PYTHON=$(PYTHON) sh scripts/setup.sh .venv -e '.[dev]'
+	@touch $@

@@ -1,0 +1,85 @@
+import json
+
+import pytest
+
+from modelyard import ModelyardError
+from modelyard.checks.stress import check_stress, run_attempts, summarize
+from modelyard.domain.progress import unreported
+from modelyard.domain.spec import StressCheck
+from tests.support.workshop import Packaged
+
+
+async def judged(latencies, **limits):
+    left = iter(latencies)
+
+    async def timed_request():
+        if isinstance(latency := next(left), Exception):
+            raise latency
+        return latency
+
+    return await run_attempts(timed_request, StressCheck(**limits), unreported)
+
+
+@pytest.mark.parametrize(
+    ("latencies", "limit", "verdict", "attempts"),
+    [
+        ([9] * 5, None, "measured", 1),
+        ([1, 1, 1, 1, 2], 2, "passed", 1),
+        ([1, 1, 1, 1, 9] + [1] * 10, 2, "passed", 3),
+        ([9] * 5 + [1] * 5 + [9] * 5, 2, "failed", 3),  # one lucky attempt passes nothing
+        ([9] * 10 + [1] * 5, 2, "failed", 3),
+    ],
+)
+async def test_one_clean_attempt_passes_and_otherwise_three_are_pooled(
+    latencies, limit, verdict, attempts
+):
+    evidence = await judged(latencies, max_latency=limit)
+
+    assert (evidence.verdict, evidence.metrics["attempts"]) == (verdict, attempts)
+    assert evidence.details["latencies"] == latencies
+
+
+async def test_the_percentile_that_is_judged_can_be_chosen():
+    latencies = [1, 1, 1, 1, 9] * 3
+
+    assert (await judged(latencies, max_latency=2)).verdict == "passed"
+    assert (await judged(latencies, max_latency=2, percentile=90)).verdict == "failed"
+
+
+async def test_a_failed_request_fails_it_even_with_no_limit():
+    evidence = await judged([1, ModelyardError("engine_failed", "It died.")])
+
+    assert (evidence.verdict, evidence.summary) == ("failed", "A request failed. It died.")
+
+
+def test_percentiles_interpolate():
+    summary = summarize([5, 1, 4, 2, 13])
+
+    assert list(summary) == ["p5", *(f"p{p}" for p in range(10, 100, 10)), "p95", "p99", "mean"]
+    assert [summary[key] for key in ("p5", "p70", "p99", "mean")] == pytest.approx(
+        [1.2, 4.8, 12.68, 5]
+    )
+
+
+def test_percentiles_match_published_runs(outside_data):
+    runs = json.loads((outside_data / "stress" / "percentiles.json").read_text())
+
+    assert runs
+    for run in runs:
+        expected = {f"p{p}": value for p, value in run["percentiles"].items()} | {
+            "mean": run["mean"]
+        }
+        assert summarize(run["latencies"]) == pytest.approx(expected)
+
+
+async def test_requests_fill_the_context_and_share_no_more_than_the_template(tiny, fake, tmp_path):
+    packaged = Packaged(tiny(), tmp_path, generation={"stop": ["t"], "max_tokens": 3})
+
+    async with packaged.served(llama_server=fake.program) as endpoint:
+        evidence = await check_stress(endpoint, StressCheck(), unreported)
+
+    requests = fake.events("requests")
+    assert evidence.verdict == "measured", evidence
+    assert [request["n_predict"] for request in requests] == [64] * 5
+    assert all(175 < len(request["prompt"]) <= 256 - 64 for request in requests)
+    assert len({tuple(request["prompt"][:12]) for request in requests}) == 5

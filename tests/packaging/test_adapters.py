@@ -1,0 +1,104 @@
+import shutil
+
+import pytest
+
+from modelyard import ModelyardError
+from tests.support.checkpoints import VOCABULARY, edit_json, write_adapter
+from tests.support.workshop import Packaged, surveyed
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+
+@pytest.mark.parametrize(
+    ("base", "lora"),
+    [
+        ("qwen2", {"target_modules": "all-linear"}),
+        (
+            "llama",
+            {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"q_proj": 20}},
+        ),
+        ("llama", {"use_dora": True}),
+        ("llama", {"target_modules": ["q_proj", "embed_tokens", "lm_head"], "strength": 0.02}),
+        ("qwen3", {"target_modules": ["v_proj", "embed_tokens"], "strength": 0.02}),
+        ("llama", {"modules_to_save": ["embed_tokens", "lm_head"], "new_tokens": 32}),
+        ("qwen3", {"new_tokens": 32}),
+        ("phi3", {"target_modules": ["qkv_proj", "gate_up_proj"]}),
+        ("gpt2", {"fan_in_fan_out": True}),
+    ],
+)
+async def test_an_adapter_alone_is_merged_as_peft_applies_it(base, lora, tiny, tmp_path):
+    adapter = write_adapter(tiny(base), tmp_path / "adapter", **lora)
+
+    evidence = await Packaged(adapter, tmp_path).verified()
+
+    assert evidence.verdict == "passed", evidence
+    assert evidence.metrics["base_kl"] > 10 * evidence.metrics["kl"]
+
+
+async def test_an_artifact_nearer_the_bare_base_fails_even_within_the_limit(tiny, tmp_path):
+    adapter = write_adapter(tiny(), tmp_path / "adapter", strength=0.002)
+
+    evidence = await Packaged(tiny(), tmp_path, original=adapter).verified(max_kl=0.05)
+
+    assert evidence.metrics["kl"] < 0.05
+    assert evidence.verdict == "failed"
+    assert "nearer the bare base" in evidence.summary
+
+
+@pytest.fixture
+def adapter(tiny, tmp_path):
+    return write_adapter(tiny(), tmp_path / "adapter")
+
+
+def test_a_quantized_base_is_refused_until_another_is_named(adapter, checkpoint, tiny, tmp_path):
+    edit_json(checkpoint / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(checkpoint))
+
+    with pytest.raises(ModelyardError, match=r"already quantized, with bitsandbytes.*--base"):
+        surveyed(adapter, tmp_path)
+    assert Packaged(adapter, tmp_path, base=tiny()).inputs.checkpoint.base.location == str(tiny())
+
+
+def test_a_base_that_is_gone_asks_for_one(adapter, tmp_path):
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="/scratch/gone")
+
+    with pytest.raises(ModelyardError, match=r"/scratch/gone.*--base"):
+        surveyed(adapter, tmp_path)
+
+
+def test_a_base_named_by_a_relative_path_is_found_beside_the_adapter(adapter, checkpoint, tmp_path):
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="./checkpoint")
+
+    assert surveyed(adapter, tmp_path)[1].checkpoint.base.location == str(checkpoint)
+
+
+def test_the_wrong_base_is_refused(adapter, tiny, tmp_path):
+    with pytest.raises(ModelyardError, match="does not fit its base"):
+        Packaged(adapter, tmp_path, base=tiny("mistral-nemo"))
+
+
+def test_the_adapters_own_template_wins(adapter, tiny, tmp_path):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(tiny() / name, adapter)
+    edit_json(adapter / "tokenizer_config.json", chat_template="{{ messages[0].content }} tuned")
+
+    packaged = Packaged(adapter, tmp_path)
+
+    assert "tuned" in (packaged.folder / "prompting.json").read_text()
+    assert packaged.inputs.shape.vocabulary == VOCABULARY
+
+
+def test_an_mlx_adapter_is_refused_with_the_way_forward(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"lora_parameters": {"rank": 8}}')
+    (tmp_path / "adapters.safetensors").write_bytes(b"")
+
+    with pytest.raises(ModelyardError, match=r"MLX adapter.*mlx_lm.fuse"):
+        surveyed(tmp_path, tmp_path)
+
+
+@pytest.mark.parametrize("change", [{"peft_type": "PREFIX_TUNING"}, {"init_lora_weights": "pissa"}])
+def test_other_kinds_of_adapter_are_refused_with_the_way_forward(change, adapter, tmp_path):
+    edit_json(adapter / "adapter_config.json", **change)
+
+    with pytest.raises(ModelyardError, match="merge_and_unload"):
+        surveyed(adapter, tmp_path)

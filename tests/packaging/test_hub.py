@@ -1,0 +1,123 @@
+"""Whole commands, since the hub library reads its settings when it is imported."""
+
+import shutil
+
+import pytest
+
+from tests.support.checkpoints import edit_json
+from tests.support.fake_hub import hub_running
+from tests.support.servers import modelyard
+from tests.support.workshop import Packaged
+
+UNCHECKED = ["--set", "checks.fidelity.enabled=false", "--set", "checks.stress.enabled=false"]
+TOKEN = "hf_secretsecretsecret"
+
+
+@pytest.fixture
+def hub():
+    with hub_running() as hub:
+        yield hub
+
+
+@pytest.fixture
+def release(hub, tmp_path):
+    def run(*arguments, **env):
+        env = {
+            "HF_ENDPOINT": hub.url,
+            "HF_HOME": tmp_path / "hf",
+            "HF_HUB_CACHE": None,
+            "HF_TOKEN": None,
+        } | env
+        return modelyard("release", *arguments, "--json", home=tmp_path / "home", env=env)
+
+    return run
+
+
+def test_a_hub_id_is_pinned_fetched_through_faults_and_found_again_offline(
+    hub, release, checkpoint
+):
+    for name in ("pytorch_model.bin", "optimizer.pt", "modeling.py", "README.md"):
+        (checkpoint / name).write_text("not needed")
+    first = hub.push("owner/tiny", checkpoint)
+    edit_json(checkpoint / "config.json", model_type="broken")
+    hub.push("owner/tiny", checkpoint)
+    hub.faults["model.safetensors"] = 2
+
+    done = release(f"owner/tiny@{first}", *UNCHECKED)
+
+    assert (done.json["status"], done.json["commit"]) == ("deployed", first), done.stderr
+    assert hub.faults["model.safetensors"] == 0
+    assert [name for name in hub.downloads if not name.endswith((".json", ".jinja"))] == [
+        "model.safetensors"
+    ]
+    assert (
+        release(f"owner/tiny@{first}", *UNCHECKED, HF_HUB_OFFLINE=1).json["id"] == done.json["id"]
+    )
+
+
+def test_a_gated_model_takes_the_servers_token_which_is_kept_nowhere(
+    hub, release, checkpoint, tmp_path
+):
+    hub.push("owner/gated", checkpoint)
+    hub.tokens["owner/gated"] = TOKEN
+
+    refused, done = release("owner/gated"), release("owner/gated", *UNCHECKED, HF_TOKEN=TOKEN)
+
+    assert refused.returncode == 2
+    assert "is gated" in refused.stderr
+    assert "HF_TOKEN" in refused.stderr
+    assert done.json["status"] == "deployed"
+    assert TOKEN not in done.stdout + done.stderr
+    assert not [
+        path
+        for path in tmp_path.rglob("*")
+        if path.is_file() and TOKEN.encode() in path.read_bytes()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"), [("owner/tinny", "no such model"), ("owner/tiny@v9", "no such revision")]
+)
+def test_a_typo_gives_one_line(source, message, hub, release, checkpoint):
+    hub.push("owner/tiny", checkpoint)
+
+    done = release(source)
+
+    assert done.returncode == 2
+    (line,) = done.stderr.splitlines()
+    assert message in line
+
+
+def test_what_cannot_fit_is_refused_before_the_weights_are_downloaded(hub, release, checkpoint):
+    edit_json(
+        checkpoint / "config.json", hidden_size=8192, intermediate_size=28672, num_hidden_layers=80
+    )
+    hub.push("owner/huge", checkpoint)
+
+    done = release("owner/huge", MODELYARD_MEMORY_GB=16)
+
+    assert (done.returncode, done.json["error"]["code"]) == (3, "does_not_fit")
+    assert "this machine has 16.0 GB" in done.stderr
+    assert "model.safetensors" not in hub.downloads
+
+
+def test_a_gguf_file_is_picked_from_a_repository_and_said_to_be_unchecked(
+    hub, release, tiny, tmp_path
+):
+    (files := tmp_path / "files").mkdir()
+    for quant in ("q8_0", "q4_0"):
+        shutil.copyfile(
+            Packaged(tiny(), tmp_path, quant=quant).file, files / f"tiny.{quant.upper()}.gguf"
+        )
+    hub.push("owner/tiny-GGUF", files)
+
+    done = release("owner/tiny-GGUF", "--quant", "q4_0")
+
+    assert (done.json["status"], done.json["artifact"]["quant"]) == ("deployed", "q4_0"), (
+        done.stderr
+    )
+    assert hub.downloads == ["tiny.Q4_0.gguf"]
+    assert done.json["checks"]["fidelity"]["verdict"] == "skipped"
+    report = modelyard("show", done.json["id"], home=tmp_path / "home").stdout
+    assert "Fidelity was not checked: there is no original" in report
+    assert release("owner/tiny-GGUF/tiny.Q8_0.gguf", "--max-kl", "0.1").returncode == 2

@@ -1,0 +1,105 @@
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from modelyard import ModelyardError
+from modelyard.domain.quant import QUANTS
+from modelyard.packaging.quantize import encode
+from modelyard.pipeline.planning import artifact_bytes
+from tests.support import checkpoints
+from tests.support.checkpoints import edit_weights
+from tests.support.workshop import Packaged
+
+DOWN = "model.layers.1.mlp.down_proj.weight"
+OTHERS = ["mistral", "qwen2", "qwen3", "gemma2", "gemma3", "phi3", "gpt2"]
+ACROSS = ["bf16", "q8_0", "q5_0", "q4_0", "q4_k_m"]
+
+
+def weights_in(file):
+    return {
+        t.name: gguf.quants.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(file).tensors
+    }
+
+
+def wide(name, folder):
+    """Rows of 256, which every type can hold, and mild weights, which few bits can too."""
+    config = {"n_embd": 256} if name == "gpt2" else {"hidden_size": 256, "intermediate_size": 512}
+    return checkpoints.write(name, folder, config=config, peaked=False)
+
+
+@settings(deadline=None)
+@given(
+    arrays(
+        np.float32,
+        (2, 64),
+        elements=st.floats(-1e6, 1e6, width=32) | st.integers(-254, 254).map(lambda n: n / 2),
+    )
+)
+def test_our_q8_0_gives_the_librarys_bytes(rows):
+    rows[np.abs(rows) < 1e-30] = 0
+    rows[0, 0] = 127  # so that halves in this block fall exactly between two steps
+
+    assert encode(rows, Type.Q8_0) == gguf.quants.quantize(rows, Type.Q8_0).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "quant"),
+    [("llama", quant) for quant in QUANTS]
+    + [pytest.param(name, quant, marks=pytest.mark.slow) for name in OTHERS for quant in ACROSS],
+)
+async def test_each_quant_keeps_the_weights_and_runs(name, quant, llama_cpp, tmp_path):
+    folder = wide(name, tmp_path / "wide")
+    packaged = Packaged(folder, tmp_path, quant=quant, quantizer=llama_cpp / "llama-quantize")
+    exact, stored = weights_in(Packaged(folder, tmp_path).file), weights_in(packaged.file)
+    bits = QUANTS[quant].bits
+
+    for key, weight in exact.items():
+        error = np.linalg.norm(stored[key] - weight) / (np.linalg.norm(weight) or 1)
+        assert error <= max(2 ** (1.8 - bits), 1e-3), key
+    assert packaged.manifest.bytes == pytest.approx(artifact_bytes(packaged.inputs, quant), rel=0.2)
+    assert packaged.manifest.warnings == []
+    assert (await packaged.verified(max_kl=0.05 if bits > 4 else 0.2)).verdict == "passed"
+
+
+async def test_rows_that_a_block_does_not_divide_fall_back_and_the_report_says_so(tmp_path):
+    folder = checkpoints.write("llama", tmp_path / "odd", config={"intermediate_size": 100})
+
+    packaged = Packaged(folder, tmp_path, quant="q8_0")
+
+    assert packaged.manifest.tensor_types["bf16"] == 2
+    assert packaged.manifest.warnings == [
+        "2 tensors fell back to bf16: q8_0 needs rows in multiples of 32."
+    ]
+    tensors = gguf.GGUFReader(packaged.file).tensors
+    real = 8 * sum(t.n_bytes for t in tensors) / sum(t.n_elements for t in tensors)
+    assert packaged.manifest.bits_per_weight == pytest.approx(real, abs=0.01)
+    assert (await packaged.verified(max_kl=0.05)).verdict == "passed"
+
+
+@pytest.mark.parametrize("quant", ["bf16", "q8_0", "q4_0"])
+def test_a_weight_beyond_float16_survives(quant, checkpoint, tmp_path):
+    edit_weights(checkpoint, lambda weights: weights[DOWN][0, 0].fill_(1e5))
+
+    stored = weights_in(Packaged(checkpoint, tmp_path, quant=quant).file)["blk.1.ffn_down.weight"]
+
+    assert stored[0, 0] == pytest.approx(1e5, rel=0.01)
+    assert np.isfinite(stored).all()
+
+
+def test_a_weight_that_the_type_cannot_hold_is_refused(checkpoint, tmp_path):
+    edit_weights(checkpoint, lambda weights: weights[DOWN][0, 0].fill_(1e5))
+
+    with pytest.raises(ModelyardError, match=r"layers.1.mlp.down_proj.weight.*overflows f16.*bf16"):
+        Packaged(checkpoint, tmp_path, quant="f16")
+
+
+@pytest.mark.parametrize(("value", "word"), [("nan", "NaN"), ("-inf", "infinity")])
+def test_a_weight_that_is_no_number_is_refused_by_name(value, word, checkpoint, tmp_path):
+    edit_weights(checkpoint, lambda weights: weights[DOWN][5, 7].fill_(float(value)))
+
+    with pytest.raises(ModelyardError, match=f"layers.1.mlp.down_proj.weight holds {word}"):
+        Packaged(checkpoint, tmp_path, quant="q8_0")

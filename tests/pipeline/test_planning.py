@@ -1,0 +1,54 @@
+import pytest
+
+from modelyard import ModelyardError, Spec
+from modelyard.packaging.architectures import architecture_of
+from modelyard.pipeline.planning import fit
+
+GB = 10**9
+LLAMA_8B = architecture_of(
+    {
+        "model_type": "llama",
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+        "max_position_embeddings": 131072,
+    },
+    "test",
+).shape()
+
+
+def fitted(memory, **keys):
+    return fit(Spec(source="a/b", **keys), LLAMA_8B, int(8.5 * GB), memory * GB)
+
+
+def test_a_models_size_is_known_from_its_config():
+    assert LLAMA_8B.parameters == 8_030_261_248
+    assert LLAMA_8B.cache_bytes_per_token == 128 * 1024
+
+
+@pytest.mark.parametrize(
+    ("memory", "context", "slots"), [(64, 8192, 4), (24, 8192, 2), (16, 2048, 1)]
+)
+def test_slots_give_way_first_and_then_the_context(memory, context, slots):
+    assert fitted(memory)[:2] == (context, slots)
+
+
+def test_what_the_spec_asks_for_is_kept():
+    assert fitted(24, context=32768)[:2] == (32768, 1)
+    assert fitted(24, slots=8)[:2] == (2048, 8)
+
+
+@pytest.mark.parametrize(
+    ("memory", "keys", "message"),
+    [
+        (8, {}, "8.5 GB of weights"),
+        (24, {"context": 131072}, "17.2 GB of cache"),
+        (999, {"context": 131073}, "131,072 tokens"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_figures(memory, keys, message):
+    with pytest.raises(ModelyardError, match=message):
+        fitted(memory, **keys)

@@ -1,0 +1,105 @@
+import re
+import stat
+import subprocess
+import sys
+
+import httpx2
+import pytest
+
+from modelyard import Client, ModelyardError
+from tests.support.servers import KEY, UNCHECKED, modelyard
+
+OPEN = {"/healthz", "/readyz"}
+SUBMITTERS = {("post", "/api/releases"), ("patch", "/api/uploads/{sha256}")}
+
+
+def test_every_route_wants_a_key_and_a_role_that_is_enough(yard, tiny, name):
+    release = yard.client.release(tiny(), name=name, checks=UNCHECKED)
+    keys = {
+        role: yard.client.create_key(f"{name}-{role}", role).key
+        for role in ("inference", "submitter")
+    }
+    paths = yard.http.get("/openapi.json").json()["paths"]
+    routes = [(method, path) for path, methods in paths.items() for method in methods]
+
+    def status(method, path, key):
+        filled = re.sub(r"{\w+}", name, path.replace("{ref}", release.id))
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        return httpx2.request(method, yard.url + filled, headers=headers, json={}).status_code
+
+    assert len(routes) > 25
+    for method, path in [*routes, ("get", "/openapi.json")]:
+        assert (
+            status(method, path, None)
+            == status(method, path, "wrong")
+            == (200 if path in OPEN else 401)
+        ), path
+        assert (status(method, path, keys["inference"]) == 403) == path.startswith("/api"), path
+        changes = method != "get" and (method, path) not in SUBMITTERS
+        for_admins = path.startswith("/api") and (changes or "keys" in path)
+        assert (status(method, path, keys["submitter"]) == 403) == for_admins, path
+
+
+def test_a_key_is_stored_hashed_and_stops_working_when_revoked(yard, name):
+    key = yard.client.create_key(name, "submitter").key
+    assert Client(yard.url, key).server().caller == name
+
+    yard.client.revoke_key(name)
+
+    with pytest.raises(ModelyardError, match="not valid"):
+        Client(yard.url, key).server()
+    stored = b"".join(path.read_bytes() for path in yard.home.glob("modelyard.db*"))
+    assert name.encode() in stored
+    assert key.encode() not in stored
+    assert KEY.encode() not in stored
+
+
+def test_the_last_admin_key_cannot_be_revoked(yard):
+    with pytest.raises(ModelyardError, match="only admin key"):
+        yard.client.revoke_key("admin")
+
+
+def test_with_no_key_given_one_is_made_that_only_its_owner_can_read(tmp_path):
+    done = modelyard("keys", "list", "--json", home=tmp_path, env={"MODELYARD_API_KEY": None})
+
+    assert [key["name"] for key in done.json] == ["admin"]
+    assert stat.S_IMODE((tmp_path / "admin.key").stat().st_mode) == 0o600
+    assert (
+        modelyard("list", home=tmp_path, env={"MODELYARD_API_KEY": "a later guess"}).returncode == 2
+    )
+
+
+def test_only_an_admin_may_name_a_path_on_the_server(yard, tiny, name):
+    headers = {"Authorization": f"Bearer {yard.client.create_key(name, 'submitter').key}"}
+
+    response = yard.http.post(
+        "/api/releases", json={"spec": {"source": str(tiny())}}, headers=headers
+    )
+
+    assert response.status_code == 403
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_body_past_the_limit_is_refused(chunked, yard):
+    body = [b" " * 1_000_000] * 9
+
+    response = yard.http.post("/v1/completions", content=iter(body) if chunked else b"".join(body))
+
+    assert (response.status_code, response.json()["error"]["code"]) == (413, "too_large")
+
+
+def test_an_unknown_key_in_a_body_is_explained(yard):
+    response = yard.http.post("/api/releases", json={"spec": {"source": "a/b", "qant": "q8_0"}})
+
+    assert response.json()["error"]["hint"] == "Did you mean 'spec.quant'?"
+
+
+def test_the_server_loads_no_model_library():
+    code = "import sys, modelyard.server.process, modelyard.cli.submitting; print(*sys.modules)"
+
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout.split()
+
+    assert "modelyard.pipeline.stages.verify" in loaded
+    assert not {"torch", "transformers", "peft", "xllamacpp"} & set(loaded)

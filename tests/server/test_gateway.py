@@ -1,0 +1,201 @@
+"""The official client against the real engine."""
+
+import openai
+import pytest
+
+from tests.support.servers import HELLO, UNCHECKED
+
+MODEL = "gateway"
+STEADY = {"seed": 3, "max_tokens": 60, "extra_body": {"ignore_eos": True}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _released(yard, tiny):
+    yard.client.release(tiny(), name=MODEL, checks=UNCHECKED)
+
+
+def text_of(reply):
+    return reply.choices[0].message.content
+
+
+def joined(chunks, index=0):
+    return "".join(
+        c.delta.content or "" for chunk in chunks for c in chunk.choices if c.index == index
+    )
+
+
+def test_a_chat_reply_has_openais_shape_and_names_its_release(yard):
+    raw = yard.openai.chat.completions.with_raw_response.create(
+        model=MODEL, messages=HELLO, **STEADY
+    )
+
+    reply = openai.types.chat.ChatCompletion.model_validate(raw.http_response.json())
+    assert raw.headers["x-modelyard-release"] == f"{MODEL}:v1"
+    assert (reply.model, reply.choices[0].finish_reason, reply.usage.completion_tokens) == (
+        MODEL,
+        "length",
+        60,
+    )
+    assert reply.usage.total_tokens == reply.usage.prompt_tokens + 60
+
+
+def test_the_joined_stream_is_the_plain_reply(yard):
+    chunks = list(yard.ask(MODEL, stream=True, **STEADY))
+
+    assert joined(chunks) == text_of(yard.ask(MODEL, **STEADY))
+    assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == (
+        "assistant",
+        "length",
+    )
+    assert all(chunk.usage is None for chunk in chunks)
+
+
+def test_a_stream_ends_with_usage_when_asked(yard):
+    *_, last = yard.ask(MODEL, stream=True, stream_options={"include_usage": True}, **STEADY)
+
+    assert (last.choices, last.usage) == ([], yard.ask(MODEL, **STEADY).usage)
+
+
+def test_a_stop_string_that_spans_tokens_is_left_out(yard):
+    whole = text_of(yard.ask(MODEL, **STEADY))
+    stop = whole[20:32]
+
+    plain = yard.ask(MODEL, stop=stop, **STEADY)
+
+    assert (text_of(plain), plain.choices[0].finish_reason) == (whole.partition(stop)[0], "stop")
+    assert joined(yard.ask(MODEL, stop=[stop], stream=True, **STEADY)) == text_of(plain)
+
+
+def test_more_replies_than_slots_all_come_and_all_count(yard):
+    reply = yard.ask(MODEL, n=6, **STEADY)
+
+    assert [choice.index for choice in reply.choices] == list(range(6))
+    assert len({choice.message.content for choice in reply.choices}) == 6
+    assert reply.usage.completion_tokens == 360
+
+
+def test_newer_spellings_mean_the_same(yard):
+    parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo!"}]
+    newer = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
+
+    a = yard.ask(MODEL, messages=newer, max_tokens=None, max_completion_tokens=5, temperature=0)
+    b = yard.ask(
+        MODEL,
+        messages=[{"role": "system", "content": "Be brief."}, *HELLO],
+        max_tokens=5,
+        temperature=0,
+    )
+
+    assert (text_of(a), a.usage) == (text_of(b), b.usage)
+
+
+def test_log_probabilities_come_in_each_routes_shape(yard):
+    forced = {"logit_bias": {"400": 100}, "max_tokens": 3}
+
+    chat = yard.ask(MODEL, logprobs=True, top_logprobs=2, **forced).choices[0]
+    plain = yard.openai.completions.create(model=MODEL, prompt="Hi", logprobs=1, **forced).choices[
+        0
+    ]
+
+    assert "".join(token.token for token in chat.logprobs.content) == chat.message.content
+    assert [len(token.top_logprobs) for token in chat.logprobs.content] == [2, 2, 2]
+    assert "".join(plain.logprobs.tokens) == plain.text
+    assert plain.logprobs.text_offset == [n * len(plain.text) // 3 for n in range(3)]
+
+
+def test_completions_take_text_ids_and_several_prompts(yard):
+    def complete(prompt, **request):
+        return yard.openai.completions.create(model=MODEL, prompt=prompt, **STEADY, **request)
+
+    one, several = complete("Hi"), complete(["Bye", "Hi"], echo=True)
+
+    assert [choice.text for choice in several.choices][1] == "Hi" + one.choices[0].text
+    assert (
+        "".join(chunk.choices[0].text for chunk in complete("Hi", stream=True))
+        == one.choices[0].text
+    )
+    assert complete([1, 300, 301]).usage.prompt_tokens == 3
+
+
+def test_a_reply_ends_with_the_context(yard):
+    reply = yard.ask(MODEL, max_tokens=10**6, extra_body={"ignore_eos": True})
+
+    assert (reply.choices[0].finish_reason, reply.usage.total_tokens) == ("length", 256)
+
+
+def test_models_lists_what_can_be_called(yard):
+    assert {MODEL, f"{MODEL}:v1"} <= {model.id for model in yard.openai.models.list()}
+    assert yard.openai.models.retrieve(MODEL).release == f"{MODEL}:v1"
+
+
+def test_a_releases_settings_are_defaults_and_its_input_limit_is_not(yard, tiny, name):
+    yard.client.release(
+        tiny(), name=name, checks=UNCHECKED, generation={"max_tokens": 2, "max_input_tokens": 30}
+    )
+    extra = {"ignore_eos": True, "max_input_tokens": 200}
+
+    assert yard.ask(name, max_tokens=None, extra_body=extra).usage.completion_tokens == 2
+    assert yard.ask(name, max_tokens=5, extra_body=extra).usage.completion_tokens == 5
+    with pytest.raises(openai.BadRequestError, match="max_input_tokens is 30"):
+        yard.ask(name, messages=HELLO * 9, extra_body=extra)
+
+
+@pytest.mark.parametrize(
+    ("request_", "status", "code", "message"),
+    [
+        ({"model": "nobody"}, 404, "model_not_found", "nobody has no live release"),
+        ({"model": f"{MODEL}:v9"}, 404, "model_not_found", "is not serving"),
+        (
+            {"messages": [{"role": "user", "content": "x " * 512}]},
+            400,
+            "context_length_exceeded",
+            "tokens, and the context holds 256",
+        ),
+        (
+            {"messages": [{"role": "user", "content": "x" * 10**6}]},
+            400,
+            "context_length_exceeded",
+            "characters",
+        ),
+        ({"messages": []}, 400, "invalid_request", "'messages' cannot be"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            400,
+            "invalid_request",
+            "type text",
+        ),
+        ({"temperature": 3}, 400, "invalid_request", "'temperature' cannot be 3"),
+        ({"n": 17}, 400, "invalid_request", "16"),
+        ({"tools": [{"type": "function"}]}, 400, "unsupported", "'tools'"),
+        ({"response_format": {"type": "json_object"}}, 400, "unsupported", "'response_format'"),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_bad_request_gets_its_status_in_openais_shape(
+    request_, status, code, message, stream, yard
+):
+    with pytest.raises(openai.APIStatusError) as refusal:
+        yard.ask(**{"model": MODEL, "stream": stream} | request_)
+
+    assert (refusal.value.status_code, refusal.value.code, refusal.value.type) == (
+        status,
+        code,
+        "invalid_request_error",
+    )
+    assert message in refusal.value.body["message"]
+
+
+@pytest.mark.parametrize("prompt", [[], [[]], [99999], [-1], [2**70], [""] * 17])
+def test_a_prompt_that_no_model_could_take_is_a_400(prompt, yard):
+    assert (
+        yard.http.post("/v1/completions", json={"model": MODEL, "prompt": prompt}).status_code
+        == 400
+    )
+
+
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b'{"model": "\\ud800"}'])
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/api/releases"])
+def test_a_body_that_is_no_request_is_a_400(body, path, yard):
+    response = yard.http.post(path, content=body, headers={"Content-Type": "application/json"})
+
+    assert (response.status_code, response.json()["error"]["code"]) == (400, "invalid_request")

@@ -1,0 +1,228 @@
+"""Tiny random checkpoints, saved by transformers itself."""
+
+import io
+import json
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import sentencepiece
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from modelyard.checks import prompts
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+BOS, EOS, END_OF_TURN = 1, 2, 4
+VOCABULARY = 640  # a few more rows than there are tokens, as in real checkpoints
+CONTEXT = 256
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+_SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+_TURNS = ["<|turn|>", "<|end|>"]
+_CORPUS = [*prompts._OPENINGS, *prompts._WHO, *prompts._WHAT, *prompts._WHERE, "user assistant"] * 4
+_DECODER = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT,
+}
+
+
+def _rope(kind, **keys):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **keys}}
+
+
+_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 12, "sliding_window": 24}
+_FACTORS = {"short_factor": [1 + i / 2 for i in range(8)], "long_factor": [9.0] * 8}
+# Name: model type, tokenizer, and what differs from the tiny decoder above.
+KINDS = {
+    "llama": ("llama", "bpe", _rope("default")),
+    "llama-tied-biased": (
+        "llama",
+        "bpe",
+        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    ),
+    "llama-llama3": (
+        "llama",
+        "bpe",
+        _rope(
+            "llama3",
+            factor=8.0,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+            original_max_position_embeddings=64,
+        ),
+    ),
+    "llama-linear": ("llama", "sentencepiece", _rope("linear", factor=4.0)),
+    "llama-yarn": ("llama", "bpe", _rope("yarn", factor=4.0, original_max_position_embeddings=64)),
+    "mistral": ("mistral", "sentencepiece", {"sliding_window": 160}),
+    "mistral-nemo": ("mistral", "bpe", {"sliding_window": None, "head_dim": 32}),
+    "qwen2": ("qwen2", "bpe", {}),
+    "qwen3": ("qwen3", "bpe", {"head_dim": 32, "tie_word_embeddings": True}),
+    "gemma2": (
+        "gemma2",
+        "sentencepiece",
+        {**_GEMMA, "attn_logit_softcapping": 4.0, "final_logit_softcapping": 9.0},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        "sentencepiece",
+        {
+            **_GEMMA,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 9000.0},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 200.0},
+            },
+        },
+    ),
+    "phi3": ("phi3", "sentencepiece", {"original_max_position_embeddings": CONTEXT}),
+    "phi3-longrope": (
+        "phi3",
+        "sentencepiece",
+        {
+            **_rope("longrope", **_FACTORS),
+            "original_max_position_embeddings": CONTEXT,
+            "max_position_embeddings": 16 * CONTEXT,
+        },
+    ),
+    "gpt2": ("gpt2", "bpe", {}),
+    "gpt_neox": ("gpt_neox", "bpe", {}),  # not converted
+}
+
+
+def write(name, folder, *, dtype=torch.bfloat16, peaked=True, config=None, **saving):
+    kind, tokenizer, changes = KINDS[name]
+    shape = (
+        {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}
+        if kind == "gpt2"
+        else _DECODER
+    )
+    ids = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+    settings = transformers.AutoConfig.for_model(kind, **shape | ids | changes | (config or {}))
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(settings)
+    if peaked:
+        make_peaked(model)
+    model.generation_config.eos_token_id = [EOS, END_OF_TURN]
+    model.to(dtype).save_pretrained(folder, **saving)
+    write_tokenizer(tokenizer, folder)
+    return folder
+
+
+@torch.no_grad()
+def make_peaked(model):
+    """Sharp attention and sharp outputs, so that every weight's place and scale shows in them."""
+    stores_offset = "gemma" in model.config.model_type
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):
+            weight.normal_(0, 0.4)
+        elif weight.ndim == 1:
+            weight.normal_(3 if stores_offset and ".post_" in name else 1, 0.2)
+            if "layers." not in name and ".h." not in name:
+                weight *= torch.randn_like(weight).sign()  # or tied embeddings only repeat a token
+            weight -= float(stores_offset)
+        else:
+            is_table = weight.shape[0] == VOCABULARY or "wpe" in name
+            inputs = weight.shape[0 if model.config.model_type == "gpt2" else 1]
+            weight.normal_(0, 0.35 if is_table else 1.3 / inputs**0.5)
+
+
+def write_tokenizer(kind, folder):
+    tokenizer = Tokenizer.from_str(_byte_level() if kind == "bpe" else _converted_sentencepiece())
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=TEMPLATE, **_SPECIAL
+    ).save_pretrained(folder)
+
+
+@cache
+def _byte_level():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 8,
+        special_tokens=[*_SPECIAL.values(), *_TURNS],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(_CORPUS, trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    return tokenizer.to_str()
+
+
+@cache
+def sentencepiece_model():
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(_CORPUS),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=VOCABULARY - 8,
+        byte_fallback=True,
+        control_symbols=_TURNS,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    return model.getvalue()
+
+
+@cache
+def _converted_sentencepiece():
+    with TemporaryDirectory() as folder:
+        write_sentencepiece_model(Path(folder))
+        return transformers.AutoTokenizer.from_pretrained(folder).backend_tokenizer.to_str()
+
+
+def write_sentencepiece_model(folder):
+    """The older form, with no tokenizer.json."""
+    (folder / "tokenizer.json").unlink(missing_ok=True)
+    (folder / "tokenizer.model").write_bytes(sentencepiece_model())
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, **_SPECIAL}
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps(settings | {"additional_special_tokens": _TURNS})
+    )
+
+
+def write_adapter(base, folder, *, new_tokens=0, strength=0.06, **lora):
+    import peft
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    if new_tokens:
+        model.resize_token_embeddings(VOCABULARY + new_tokens, mean_resizing=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "lora_alpha": 12, **lora}))
+    torch.manual_seed(1)
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight += strength * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    return folder
+
+
+def edit_json(file, **changes):
+    """None removes a key."""
+    settings = json.loads(file.read_text()) | changes
+    file.write_text(
+        json.dumps({k: v for k, v in settings.items() if v is not None or k not in changes})
+    )
+
+
+def edit_weights(folder, change):
+    weights = {
+        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
+    }
+    change(weights)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})

@@ -1,0 +1,78 @@
+import asyncio
+import os
+import shutil
+from functools import cache
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+from modelyard import ModelyardError
+from modelyard.packaging.requantize import install_quantizer
+from tests.support import checkpoints
+from tests.support.fake_engine import FakeEngine
+from tests.support.servers import running
+
+ROOT = Path(__file__).parents[2]
+_numbers = count(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_real_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith("MODELYARD_") and not name.startswith("MODELYARD_TEST_"):
+                patch.delenv(name)
+        patch.setenv("MODELYARD_HOME", str(tmp_path_factory.mktemp("unused-home")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Tiny random checkpoints by name. They are shared, so change only a copy."""
+    return cache(
+        lambda name="llama": checkpoints.write(name, tmp_path_factory.mktemp("tiny") / name)
+    )
+
+
+@pytest.fixture
+def checkpoint(tiny, tmp_path):
+    """A tiny Llama that the test may change."""
+    return Path(shutil.copytree(tiny(), tmp_path / "checkpoint"))
+
+
+@pytest.fixture(scope="session")
+def yard(tmp_path_factory):
+    """One server with the real engine. Tests keep apart by using models of their own."""
+    with running(tmp_path_factory.mktemp("home")) as server:
+        yield server
+
+
+@pytest.fixture
+def name():
+    return f"model-{next(_numbers)}"
+
+
+@pytest.fixture
+def fake(tmp_path):
+    return FakeEngine(tmp_path / "fake")
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """The folder of conda-forge's llama.cpp programs, installed the way that the product does."""
+    tools = ROOT / ".tools"
+    if not (tools / "bin" / "llama-quantize").exists():
+        try:
+            asyncio.run(install_quantizer(tools))
+        except ModelyardError as error:
+            pytest.skip(error.message)
+    return tools / "bin"
+
+
+@pytest.fixture(scope="session")
+def outside_data():
+    folder = Path(os.environ.get("MODELYARD_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("The public test data is absent; MODELYARD_TEST_DATA names its folder.")
+    return folder

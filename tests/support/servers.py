@@ -1,0 +1,127 @@
+"""Servers and commands for tests."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import httpx2
+import openai
+import psutil
+import pytest
+
+from modelyard import Client
+from modelyard.client.discovery import running_server
+from modelyard.server.process import Server
+from modelyard.settings import Settings
+
+KEY = "test-admin-key"
+UNCHECKED = {"fidelity": {"enabled": False}, "stress": {"enabled": False}}
+HELLO = [{"role": "user", "content": "Hello!"}]
+
+
+class Yard:
+    def __init__(self, url, home):
+        self.url, self.home = url, home
+        self.client = Client(url, KEY)
+        self.openai = self.openai_for(KEY)
+        self.http = httpx2.Client(
+            base_url=url, headers={"Authorization": f"Bearer {KEY}"}, timeout=60
+        )
+
+    def openai_for(self, key):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+
+    def ask(self, model, **request):
+        return self.openai.chat.completions.create(
+            **{"model": model, "messages": HELLO, "max_tokens": 8} | request
+        )
+
+    def served_by(self, model):
+        request = {"model": model, "messages": HELLO, "max_tokens": 1}
+        return (
+            self.http.post("/v1/chat/completions", json=request)
+            .raise_for_status()
+            .headers["x-modelyard-release"]
+        )
+
+    def run(self, *arguments, **options):
+        return modelyard(*arguments, home=self.home, **options)
+
+
+@contextmanager
+def running(home, **settings):
+    """A server on a thread of this process."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("MODELYARD_HOME")
+        settings = Settings(home=home, api_key=KEY, **settings)
+    with Server(settings, port=0) as server:
+        yield Yard(server.url, home)
+
+
+@contextmanager
+def spawned(home, *command, env=None):
+    """A server in a process of its own."""
+    argv = [sys.executable, *map(str, command or ("-m", "modelyard", "serve", "--port", "0"))]
+    with subprocess.Popen(argv, env=environment(home, env)) as process:
+        try:
+            server = eventually(lambda: server_in(home))
+            yield process, Yard(server.url, home)
+        finally:
+            process.terminate()
+
+
+def server_in(home):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MODELYARD_HOME", str(home))
+        return running_server(Settings())
+
+
+def environment(home, changes=None):
+    merged = os.environ | {"MODELYARD_HOME": str(home), "MODELYARD_API_KEY": KEY} | (changes or {})
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def modelyard(*arguments, home, env=None, **options):
+    argv = [sys.executable, "-m", "modelyard", *map(str, arguments)]
+    options.setdefault("input", "")
+    done = subprocess.run(
+        argv, env=environment(home, env), capture_output=True, text=True, **options
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    done.json = json.loads(done.stdout) if "--json" in argv else None
+    return done
+
+
+def eventually(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "The condition never held."
+        time.sleep(0.02)
+    return result
+
+
+def processes_naming(text):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if any(str(text) in word for word in process.cmdline()):
+                found.append(process)
+    return found
+
+
+def engines_of(text):
+    """Replicas themselves, without their tethers."""
+    found = []
+    for process in processes_naming(text):
+        with suppress(psutil.Error):
+            words = " ".join(process.cmdline())
+            if "--parallel" in words and "tether.py" not in words:
+                found.append(process)
+    return found
+
+
+def statuses(release):
+    return {stage.name: stage.status for stage in release.stages}

@@ -1,0 +1,76 @@
+"""The pipeline's real parts without its processes, to try many checkpoints quickly."""
+
+import tempfile
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from modelyard.checks import fidelity
+from modelyard.client.specs import make_spec
+from modelyard.domain.artifact import Provenance, Recipe
+from modelyard.domain.launch import Launch
+from modelyard.domain.progress import unreported
+from modelyard.jobs import package, score, store
+from modelyard.jobs.orders import Package, Place, Score, Store
+from modelyard.packaging.sources import Sources
+from modelyard.packaging.survey import survey
+from modelyard.pipeline import planning
+from modelyard.serving.fleet import Fleet
+from modelyard.settings import Settings
+from modelyard.storage.artifacts import ArtifactStore
+from modelyard.targets.local import LocalTarget
+
+
+def surveyed(source, folder, **keys):
+    spec = make_spec({"source": source, **keys})
+    return spec, survey(spec, Sources(ArtifactStore(folder), {}, may_read_disk=True))
+
+
+class Packaged:
+    def __init__(self, source, scratch, *, quantizer=None, **keys):
+        root = Path(tempfile.mkdtemp(dir=scratch))
+        self.store = ArtifactStore(root)
+        self.spec, self.inputs = surveyed(source, root, **keys)
+        self.place = Place(store=root, work=self.store.work_folder("test"))
+        self.place.work.mkdir(parents=True)
+        quant = self.inputs.ready_made or self.spec.quant or "f32"
+        order = Package(inputs=self.inputs, quant=quant, quantizer=quantizer and str(quantizer))
+        contents = package.run(order, self.place, unreported)
+        origin = Provenance(
+            source="test", commit=None, checkpoint="", recipe=Recipe(quant=quant, packager=0)
+        )
+        self.manifest = store.run(
+            Store(contents=contents, provenance=origin), self.place, unreported
+        )
+        self.folder = self.store.folder(self.manifest.digest)
+        self.file = self.folder / self.manifest.weights
+
+    def launch(self, slots=None):
+        fit = planning.fit(self.spec, self.inputs.shape, self.manifest.bytes, 8 * 10**9)
+        return Launch(
+            artifact=self.manifest.digest,
+            weights=self.manifest.weights,
+            engine="llamacpp",
+            **fit._replace(slots=slots or fit.slots)._asdict(),
+        )
+
+    @asynccontextmanager
+    async def served(self, slots=None, **settings):
+        fleet = Fleet(Settings(**settings), self.store, LocalTarget())
+        try:
+            yield await fleet.endpoint(self.manifest, self.launch(slots), self.spec.generation)
+        finally:
+            await fleet.close()
+
+    async def reference(self, question, progress):
+        return score.run(
+            Score(original=self.inputs.original, question=question), self.place, progress
+        )
+
+    async def verified(self, max_kl=0.002, **options):
+        """The default limit is far under the product's, as suits weights that lost nothing."""
+        async with self.served() as endpoint:
+            window = self.inputs.shape.sliding_window
+            figures = await fidelity.measure(
+                endpoint, self.reference, max_kl, unreported, sliding_window=window, **options
+            )
+        return fidelity.judge(figures, max_kl)
