@@ -87,6 +87,11 @@ async def test_a_file_opens_an_architecture_that_is_not_converted(tiny, tmp_path
     assert evidence.verdict == "passed", evidence
 
 
+def test_a_files_context_is_held_to_its_originals_sliding_window(file, tiny, tmp_path):
+    assert surveyed(file, tmp_path)[1].shape.max_context == CONTEXT
+    assert surveyed(file, tmp_path, original=tiny("mistral"))[1].shape.max_context == 160
+
+
 def test_quant_picks_one_of_a_folders_files(file, tmp_path):
     (tmp_path / "Tiny-Q4_0.gguf").write_bytes(b"")
 

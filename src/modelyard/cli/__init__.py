@@ -12,6 +12,7 @@ from modelyard.domain.telemetry import NO_TELEMETRY
 
 def main() -> None:
     os.environ.update(NO_TELEMETRY)
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its faults are told in our own words
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that both stop a server cleanly
     try:
         app(prog_name="modelyard")

@@ -2,6 +2,7 @@
 
 import os
 import zipfile
+from contextlib import suppress
 from typing import Any
 
 from modelyard.domain.checkpoint import Checkpoint, Inputs, Shape
@@ -39,6 +40,8 @@ def survey(spec: Spec, sources: Sources) -> Inputs:
     if source.layout.form == "gguf":
         found: Found = (source, None)
         shape, quant = _survey_gguf(source, spec)
+        if reference:
+            shape = _held_as_its_original(shape, reference[1] or reference[0])
     else:
         found = _with_base(source, spec, sources)
         whole = found[1] or source
@@ -74,6 +77,16 @@ def _survey_gguf(source: Source, spec: Spec) -> tuple[Shape, str]:
     if not spec.original:
         ready_made.require_known_tokenizer(headers[0])
     return shape, quant
+
+
+def _held_as_its_original(shape: Shape, original: Source) -> Shape:
+    """A GGUF file does not say that its model had a sliding window that the engine will lose."""
+    with suppress(ModelyardError):  # an architecture that is not converted
+        own = architecture_of(original.read_json(CONFIG), original.location).shape()
+        if own.context_note and own.max_context < shape.max_context:
+            held = own.model_dump(include={"max_context", "usual_context", "context_note"})
+            return shape.model_copy(update=held)
+    return shape
 
 
 def _with_base(source: Source, spec: Spec, sources: Sources) -> Found:
