@@ -10,7 +10,11 @@ from modelyard import Client, ModelyardError
 from tests.support.servers import KEY, UNCHECKED, modelyard
 
 OPEN = {"/healthz", "/readyz"}
-SUBMITTERS = {("post", "/api/releases"), ("patch", "/api/uploads/{sha256}")}
+SUBMITTERS = {
+    ("post", "/api/releases"),
+    ("post", "/api/sweeps"),
+    ("patch", "/api/uploads/{sha256}"),
+}
 
 
 def test_every_route_wants_a_key_and_a_role_that_is_enough(yard, tiny, name):

@@ -57,7 +57,7 @@ class Packaged:
     async def served(self, slots=None, **settings):
         fleet = Fleet(Settings(**settings), self.store, LocalTarget())
         try:
-            yield await fleet.endpoint(self.manifest, self.launch(slots), self.spec.generation)
+            yield await fleet.endpoint(self.launch(slots), self.spec.generation)
         finally:
             await fleet.close()
 

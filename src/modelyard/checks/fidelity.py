@@ -17,6 +17,7 @@ from modelyard.domain.evidence import Evidence, Verdict
 from modelyard.domain.generation import Prompt
 from modelyard.domain.progress import Meter, Progress, part_of
 from modelyard.domain.reference import Answer, Question
+from modelyard.domain.spec import Generation
 from modelyard.domain.text import counted
 from modelyard.serving.endpoint import Endpoint
 
@@ -76,7 +77,7 @@ async def measure(
     sliding_window: int | None = None,
     so_far: Figures | None = None,
 ) -> Figures:
-    endpoint = endpoint.without_settings()
+    endpoint = endpoint.with_settings(Generation())
     figures = so_far.model_copy(deep=True) if so_far else Figures()
     short, left_out = _fitting(endpoint, prompts or short_prompts(endpoint))
     figures.long_prompt_tokens = length = sampling.long_prompt_length(endpoint, sliding_window)

@@ -2,10 +2,13 @@
 
 from contextlib import suppress
 
+from pydantic import BaseModel
+
 from modelyard.domain.errors import ModelyardError
 from modelyard.domain.generation import Message, Options, Sampling
 from modelyard.domain.reference import Answer
 from modelyard.serving.endpoint import Endpoint
+from modelyard.serving.prompter import Prompter
 
 
 def _chat(*turns: tuple[str, str]) -> list[Message]:
@@ -25,14 +28,27 @@ TEXTS = [
 ]
 
 
-async def problems(endpoint: Endpoint, answer: Answer) -> list[str]:
+class TemplateProblems(BaseModel):
+    """How a release's own template fares, kept so that it is checked once."""
+
+    found: list[str]
+
+
+def chat_problems(prompter: Prompter, answer: Answer) -> list[str]:
     found = []
     for chat, expected in zip(CHATS, answer.chat_ids, strict=False):
         served = None
         with suppress(ModelyardError):  # many templates refuse a system message
-            served = endpoint.prompter.encode(chat)
+            served = prompter.encode(chat)
         if served != expected:
             found.append(f"A chat {_difference(served, expected)}.")
+    if answer.chat_ids and not any(answer.chat_ids):
+        found.append("The chat template renders none of the test chats.")
+    return found
+
+
+async def problems(endpoint: Endpoint, answer: Answer) -> list[str]:
+    found = chat_problems(endpoint.prompter, answer)
     for text, expected in zip(TEXTS, answer.text_ids, strict=True):
         if (served := endpoint.prompter.tokenize(text)) != expected:
             found.append(f"The text {text!r} {_difference(served, expected)}.")

@@ -19,6 +19,8 @@ def print_report(release: Release) -> None:
     say(f"From {release.source}{commit}, by {release.created_by}.")
     if note := release.spec.get("note"):
         say(f"Note: {note}")
+    for key, (value,) in release.spec.get("sweep", {}).items():
+        say(f"Swept: {key} = {value!r:.80}")
     if rows := list(_rows(release)):
         say()
         print_rows(rows, ("", "measured", "limit", "verdict"))

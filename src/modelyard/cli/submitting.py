@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from modelyard.client.discovery import running_server
 from modelyard.client.specs import make_spec
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.quant import AUTO
-from modelyard.domain.release import Release
+from modelyard.domain.release import Release, Sweep
 from modelyard.domain.spec import Spec
 from modelyard.domain.status import ACTIVE
 from modelyard.domain.strict import assignments, merged, nested
@@ -59,32 +60,41 @@ def up(spec: Spec, host: str, port: int | None, *, yes: bool, as_json: bool) -> 
 
 
 def release(spec: Spec, *, yes: bool, wait: bool, as_json: bool) -> None:
-    run_pipeline(lambda client: _submit(client, spec, yes), wait=wait, as_json=as_json)
+    start = partial(_submit, spec=spec, yes=yes)
+    _run(start, wait=wait, as_json=as_json, as_sweep=bool(spec.sweep))
 
 
 def run_pipeline(start: Callable[[Client], Release], *, wait: bool, as_json: bool) -> None:
+    _run(lambda client: [start(client)], wait=wait, as_json=as_json, as_sweep=False)
+
+
+def _run(
+    start: Callable[[Client], list[Release]], *, wait: bool, as_json: bool, as_sweep: bool
+) -> None:
     if not wait:
         require_lasting_server()
     with Connection() as connection:
-        release = connection.call(start)
-        _conclude(follow(connection, release) if wait else release, as_json)
+        releases = [follow(connection, r) if wait else r for r in connection.call(start)]
+        _conclude(releases, as_json, as_sweep)
         if connection.temporary:
             tell("\nNothing is left serving: no server was running. `modelyard serve` starts one.")
 
 
 def _release_and_invite(settings: Settings, spec: Spec, yes: bool, as_json: bool) -> None:
     with Connection(settings) as connection:
-        release = follow(connection, _submit(connection.client, spec, yes))
-        _conclude(release, as_json)
-        ways = snippets(release, connection.client.url, settings)
+        releases = [follow(connection, r) for r in _submit(connection.client, spec, yes)]
+        _conclude(releases, as_json, bool(spec.sweep))
+        ways = snippets(releases[0], connection.client.url, settings)
     write = tell if as_json else say
     write("\n\n".join(["\nTalk to it, in another terminal:", *ways]) + "\n")
 
 
-def _submit(client: Client, spec: Spec, yes: bool) -> Release:
-    def submit() -> Release:
+def _submit(client: Client, spec: Spec, yes: bool) -> list[Release]:
+    def submit() -> list[Release]:
         with upload_bar() as progress:
-            return client.release(spec, wait=False, on_upload=progress)
+            if spec.sweep:
+                return client.sweep(spec, wait=False, on_upload=progress)
+            return [client.release(spec, wait=False, on_upload=progress)]
 
     if yes and spec.quant == AUTO:
         client.install_llama_quantize()
@@ -103,13 +113,16 @@ def _agrees(error: ModelyardError) -> bool:
     return sys.stdin.isatty() and typer.confirm(question, err=True)
 
 
-def _conclude(release: Release, as_json: bool) -> None:
-    """Report, and exit with the status of whatever stopped the release."""
+def _conclude(releases: list[Release], as_json: bool, as_sweep: bool) -> None:
+    """Report, and exit with the status of whatever stopped the first release that was stopped."""
     if as_json:
-        print_json(release)
+        print_json(Sweep(releases=releases) if as_sweep else releases[0])
     else:
-        print_report(release)
-    if release.status in ACTIVE:
+        for each in releases:
+            print_report(each)
+            if as_sweep:
+                say()
+    if not (release := next((r for r in releases if r.status not in ACTIVE), None)):
         return
     if release.error:
         error = ModelyardError.from_json(release.error.model_dump())

@@ -15,7 +15,15 @@ from modelyard.domain.keys import Key, NewKey
 from modelyard.domain.launch import LaunchPlan
 from modelyard.domain.names import Ref, checked_name
 from modelyard.domain.progress import Progress, unreported
-from modelyard.domain.release import Collected, LogLine, Model, Release, ServerInfo, Submission
+from modelyard.domain.release import (
+    Collected,
+    LogLine,
+    Model,
+    Release,
+    ServerInfo,
+    Submission,
+    Sweep,
+)
 from modelyard.domain.spec import Spec
 from modelyard.domain.strict import merged
 from modelyard.folders import locate
@@ -79,19 +87,22 @@ class Client:
 
         A release that fails is returned, with its `error`; one that is refused raises.
         """
-        if isinstance(source, Spec):
-            given = source.model_dump(exclude_defaults=True)
-        else:
-            given = {"source": source if isinstance(source, str) else Path(source)}
-        spec = make_spec(merged(given, keys))
-        local = [n for n in (spec.source, spec.original, spec.base) if n and Path(n).is_absolute()]
-        uploads = {
-            name: upload(self._transport, locate(Path(name), spec.quant), on_upload)
-            for name in (local if local and not self._shares_disk() else ())
-        }
-        body = Submission(spec=spec, uploads=uploads).model_dump(mode="json", exclude_defaults=True)
+        body = self._submission(source, keys, on_upload)
         release = self._call(Release, "POST", "/api/releases", json=body)
         return self.wait(release.id) if wait else release
+
+    def sweep(
+        self,
+        source: Spec | str | os.PathLike[str],
+        *,
+        wait: bool = True,
+        on_upload: Progress = unreported,
+        **keys: Any,
+    ) -> list[Release]:
+        """As `release`, once for each value in `sweep={"generation.temperature": [0.7, 1.0]}`."""
+        body = self._submission(source, keys, on_upload)
+        releases = self._call(Sweep, "POST", "/api/sweeps", json=body).releases
+        return [self.wait(release.id) for release in releases] if wait else releases
 
     def wait(self, ref: str, on_change: Callable[[Release], object] | None = None) -> Release:
         """Return once no stage is left to run."""
@@ -172,6 +183,21 @@ class Client:
 
     def revoke_key(self, name: str) -> Key:
         return self._call(Key, "DELETE", f"/api/keys/{_part(name)}")
+
+    def _submission(
+        self, source: Spec | str | os.PathLike[str], keys: dict[str, Any], on_upload: Progress
+    ) -> dict[str, Any]:
+        if isinstance(source, Spec):
+            given = source.model_dump(exclude_defaults=True)
+        else:
+            given = {"source": source if isinstance(source, str) else Path(source)}
+        spec = make_spec(merged(given, keys))
+        local = [n for n in (spec.source, spec.original, spec.base) if n and Path(n).is_absolute()]
+        uploads = {
+            name: upload(self._transport, locate(Path(name), spec.quant), on_upload)
+            for name in (local if local and not self._shares_disk() else ())
+        }
+        return Submission(spec=spec, uploads=uploads).model_dump(mode="json", exclude_defaults=True)
 
     def _shares_disk(self) -> bool:
         info = self.server()

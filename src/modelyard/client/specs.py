@@ -7,9 +7,9 @@ from typing import Any
 
 from modelyard.client.prompt_files import read_prompts
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.domain.spec import Spec
-from modelyard.domain.strict import merged, parse
-from modelyard.files import read_toml
+from modelyard.domain.spec import Spec, swept
+from modelyard.domain.strict import dotted, merged, parse
+from modelyard.files import read_text, read_toml
 from modelyard.folders import as_path, locate, named_base
 
 SOURCE_KEYS = ("source", "original", "base")
@@ -24,6 +24,7 @@ def make_spec(keys: Mapping[str, Any], file: Path | None = None) -> Spec:
             Code.INVALID_SPEC, "No source was given.", "Name a hub id, a folder or a GGUF file."
         )
     spec = parse(Spec, table)
+    swept(spec)  # a bad value among a sweep's is refused here too
     for name in (spec.source, spec.original, spec.base):
         if name and Path(name).is_absolute():
             located = locate(Path(name), spec.quant if name == spec.source else None)
@@ -33,7 +34,7 @@ def make_spec(keys: Mapping[str, Any], file: Path | None = None) -> Spec:
 
 
 def _settled(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """With paths made absolute, and the file of prompts read."""
+    """With paths made absolute, and files of prompts and templates read."""
     table = copy.deepcopy(dict(keys))
     for key in SOURCE_KEYS:
         name = str(table[key]) if isinstance(table.get(key), str | Path) else ""
@@ -46,7 +47,20 @@ def _settled(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     fidelity = checks.get("fidelity") if isinstance(checks, dict) else None
     if isinstance(fidelity, dict) and isinstance(fidelity.get("prompts"), str | Path):
         fidelity["prompts"] = read_prompts(folder / Path(fidelity["prompts"]).expanduser())
+    generation, sweep = table.get("generation"), table.get("sweep")
+    if isinstance(generation, dict) and "chat_template" in generation:
+        generation["chat_template"] = _template(generation["chat_template"], folder)
+    if isinstance(sweep, dict):
+        table["sweep"] = sweep = dotted(sweep)
+        if isinstance(templates := sweep.get("generation.chat_template"), list):
+            sweep["generation.chat_template"] = [_template(each, folder) for each in templates]
     return table
+
+
+def _template(given: Any, folder: Path) -> Any:
+    """A template has braces, and a file's name has none."""
+    is_file = isinstance(given, Path) or (isinstance(given, str) and given and "{" not in given)
+    return read_text(folder / Path(given).expanduser()) if is_file else given
 
 
 def _local_base(name: str | None, adapter: Path) -> str | None:

@@ -1,14 +1,15 @@
 """What is asked of a model, and what comes back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
 Task = Literal["chat", "completion"]
-Finish = Literal["stop", "length"]
-Message = dict[str, str]
+Finish = Literal["stop", "length", "tool_calls"]
+Message = dict[str, Any]  # a role and a content, both text, and whatever else templates read
+Tool = dict[str, Any]  # as OpenAI describes one
 Prompt = str | list[Message]
 
 MAX_CHOICES = 16
@@ -74,6 +75,13 @@ class Token:
     alternatives: tuple["Token", ...] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class Call:
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
 @dataclass(slots=True)
 class Delta:
     """The next part of reply `index`; or, joined with those before it, the whole reply."""
@@ -83,12 +91,27 @@ class Delta:
     tokens: list[Token] = field(default_factory=list)
     count: int = 0  # tokens sampled, which an engine may not all have listed
     finish: Finish | None = None
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
+        self.reasoning += later.reasoning
+        self.calls += later.calls
         self.tokens += later.tokens
         self.count += later.count
         self.finish = later.finish
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """A prompt that fits, and what is needed to read the reply to it."""
+
+    ids: list[int]
+    messages: list[Message] | None = None  # for a chat, those that were kept
+    tools: Sequence[Tool] = ()
+    cut_messages: int = 0
+    cut_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)

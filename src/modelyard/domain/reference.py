@@ -13,6 +13,7 @@ class Sample(BaseModel):
 class Question(BaseModel):
     samples: list[Sample]
     chats: list[list[Message]] = []  # to render and tokenize
+    chat_template: str | None = None  # in place of the checkpoint's
     texts: list[str] = []  # to tokenize
 
 

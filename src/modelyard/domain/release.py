@@ -79,6 +79,10 @@ class Release(BaseModel):
     history: list[Event]
 
 
+class Sweep(BaseModel):
+    releases: list[Release]
+
+
 class Model(BaseModel):
     name: str
     live: list[str]

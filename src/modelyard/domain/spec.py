@@ -1,33 +1,95 @@
 """Everything that a user asks of a release."""
 
-from typing import Annotated, Literal
+import math
+import re
+from itertools import product
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
-from modelyard.domain.generation import Prompt, Sampling
+from modelyard.domain.generation import Message, Prompt, Sampling, Task
 from modelyard.domain.names import checked_name, name_for
 from modelyard.domain.quant import checked_quant
-from modelyard.domain.strict import Strict
+from modelyard.domain.strict import Strict, dotted, merged, nested, parse
 
 DEFAULT_MAX_KL = 0.05
 DEFAULT_PERCENTILE = 70.0
 MAX_PROMPTS = 1000
+MAX_SWEEP = 64
 MIN_CONTEXT = 128
+
+
+def _is_plain(message: Message) -> bool:
+    return set(message) == {"role", "content"} and all(isinstance(v, str) for v in message.values())
 
 
 def _checked_prompts(prompts: list[Prompt]) -> list[Prompt]:
     for prompt in prompts:
         if not prompt:
             raise ValueError("A prompt cannot be empty")
-        if isinstance(prompt, list) and any(set(m) != {"role", "content"} for m in prompt):
-            raise ValueError("Each message has a role and a content, and nothing else")
+        if isinstance(prompt, list) and not all(map(_is_plain, prompt)):
+            raise ValueError("Each message has a role and a content, both text, and nothing else")
     return prompts
 
 
-class Generation(Sampling, Strict):
-    max_input_tokens: int | None = Field(
-        None, ge=1, description="Longer prompts get a 400. A request cannot override it."
+def _fields(*own: str) -> AfterValidator:
+    """A persona's template takes the two names, and must take its own field."""
+
+    def checked(template: str) -> str:
+        used, known = set(re.findall(r"{(\w+)}", template)), ("bot_name", "user_name", *own)
+        if used - set(known) or set(own) - used:
+            fields = ", ".join(f"{{{name}}}" for name in known)
+            raise ValueError(f"Its fields are {fields}" + ", and the last is needed" * len(own))
+        return template
+
+    return AfterValidator(checked)
+
+
+class Persona(Strict):
+    bot_name: str = Field("Assistant", description="Unless an assistant's message has a `name`.")
+    user_name: str = Field("User", description="Unless a user's message has a `name`.")
+    memory: Annotated[str, _fields("memory")] = Field(
+        "About {bot_name}: {memory}\n\n", description="The first system message, as `{memory}`."
     )
+    prompt: Annotated[str, _fields("prompt")] = Field(
+        "{prompt}\n\n", description="Any further system messages, as `{prompt}`."
+    )
+    bot_turn: Annotated[str, _fields("message")] = Field(
+        "{bot_name}: {message}\n", description="Each assistant's `{message}`."
+    )
+    user_turn: Annotated[str, _fields("message")] = Field(
+        "{user_name}: {message}\n", description="Each user's `{message}`."
+    )
+    response: Annotated[str, _fields()] = Field("{bot_name}:", description="Leads the reply in.")
+
+
+class Generation(Sampling, Strict):
+    """A request may override the sampling keys, and none of those below."""
+
+    max_input_tokens: int | None = Field(None, ge=1, description="The longest prompt.")
+    truncate: bool = Field(False, description="Cut a prompt that is too long, instead of a 400.")
+    system_prompt: str | None = Field(None, description="For chats that have no system message.")
+    chat_template: str | None = Field(
+        None, min_length=1, description="Jinja in place of the checkpoint's, or a `.jinja` file."
+    )
+    persona: Persona | None = None
+
+    @model_validator(mode="after")
+    def _has_one_format(self) -> Self:
+        if self.chat_template and self.persona:
+            raise ValueError("It takes a chat_template or a persona, not both")
+        return self
+
+
+def _checked_sweep(sweep: dict[str, Any]) -> dict[str, list[Any]]:
+    keys = dotted(sweep)  # TOML nests a key whose dots are not in quotes
+    if not all(key.startswith("generation.") for key in keys):
+        raise ValueError("Only generation keys can be swept, since the releases share a replica")
+    if not all(isinstance(values, list) and values for values in keys.values()):
+        raise ValueError("Each key takes a list of values")
+    if math.prod(map(len, keys.values())) > MAX_SWEEP:
+        raise ValueError(f"It can make up to {MAX_SWEEP} releases")
+    return keys
 
 
 class FidelityCheck(Strict):
@@ -88,6 +150,25 @@ class Spec(Strict):
     note: str = Field("", max_length=2000, description="Free text, shown with the release.")
     generation: Generation = Generation()
     checks: Checks = Checks()
+    sweep: Annotated[dict[str, Any], AfterValidator(_checked_sweep)] = Field(
+        {}, description="Lists of values by generation key: one release for each combination."
+    )
+
+
+def swept(spec: Spec) -> list[Spec]:
+    """One spec for each combination. Each keeps its own values as its `sweep`."""
+    table = spec.model_dump(exclude_defaults=True)
+    choices = [
+        dict(zip(spec.sweep, values, strict=True)) for values in product(*spec.sweep.values())
+    ]
+    return [
+        parse(Spec, merged(table, nested(choice)) | {"sweep": {k: [v] for k, v in choice.items()}})
+        for choice in choices
+    ]
+
+
+def task_of(artifact: Task, generation: Generation) -> Task:
+    return "chat" if generation.chat_template or generation.persona else artifact
 
 
 def model_of(spec: Spec) -> str:

@@ -3,7 +3,7 @@
 import difflib
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -47,8 +47,9 @@ def keys_of(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any
     """Every dotted key of `model` with its field, tables before their members."""
     for name, field in model.model_fields.items():
         yield prefix + name, field
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from keys_of(field.annotation, f"{prefix}{name}.")
+        for kind in get_args(field.annotation) or [field.annotation]:  # a table may be optional
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from keys_of(kind, f"{prefix}{name}.")
 
 
 def _suggest(key: str, model: type[BaseModel]) -> str:

@@ -24,15 +24,17 @@ def run(order: Score, place: Place, progress: Progress) -> Answer:
     question = order.question
     progress(0, "loading the original")
     by_class, by_file = _tokenizers(view.folder)
-    original = Original(view)
-    middle = 0.75 if view.base else 1
     answer = Answer(
-        logprobs=original.score(question.samples, part_of(progress, 0, middle)),
-        chat_ids=[_chat_ids(by_file, chat) for chat in question.chats],
+        logprobs=[],
+        chat_ids=[_chat_ids(by_file, chat, question.chat_template) for chat in question.chats],
         text_ids=[by_file.encode(text, add_special_tokens=False) for text in question.texts],
         class_ids=[by_class.encode(text, add_special_tokens=False) for text in question.texts],
-        end_tokens=original.end_tokens(by_file.eos_token_id),
     )
+    if not question.samples:
+        return answer
+    original, middle = Original(view), 0.75 if view.base else 1
+    answer.end_tokens = original.end_tokens(by_file.eos_token_id)
+    answer.logprobs = original.score(question.samples, part_of(progress, 0, middle))
     if view.base:
         with original.without_adapter():
             answer.base_logprobs = original.score(question.samples, part_of(progress, middle, 1))
@@ -52,10 +54,12 @@ def _tokenizers(folder: Path) -> tuple[Any, Any]:
     return by_class, by_file
 
 
-def _chat_ids(tokenizer: Any, chat: list[Message]) -> list[int] | None:
+def _chat_ids(tokenizer: Any, chat: list[Message], template: str | None) -> list[int] | None:
     try:
         return list(
-            tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+            tokenizer.apply_chat_template(
+                chat, chat_template=template, add_generation_prompt=True, return_dict=False
+            )
         )
     except (TemplateError, ValueError, TypeError):
         return None

@@ -24,6 +24,8 @@ def promote(session: Session, row: ReleaseRow, reason: str, by: str) -> None:
 
 def why_not_promoted(session: Session, row: ReleaseRow) -> str | None:
     """What keeps a release that has just passed from going live by itself."""
+    if row.spec.sweep:
+        return "it is one of a sweep"
     if (how := find_model(session, row.model).policy.promotion) != "auto":
         return f"promotion is {how}"
     newer = [live for live in live_releases(session, row.model) if live.version > row.version]

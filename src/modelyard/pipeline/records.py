@@ -6,6 +6,7 @@ from sqlalchemy.orm import Session, selectinload
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.names import Ref
 from modelyard.domain.release import Artifact, Event, Model, Release, Stage
+from modelyard.domain.spec import task_of
 from modelyard.domain.status import Status
 from modelyard.storage.tables import LiveRow, ModelRow, ReleaseRow
 
@@ -85,7 +86,7 @@ def shown(row: ReleaseRow) -> Release:
         finished=row.next_stage is None,
         live=row.live is not None,
         share=row.live.share if row.live else 0,
-        task=manifest.task if manifest else None,
+        task=task_of(manifest.task, row.spec.generation) if manifest else None,
         engine=launch.engine if launch else None,
         context=launch.context if launch else None,
         slots=launch.slots if launch else None,

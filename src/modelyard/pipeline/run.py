@@ -130,10 +130,8 @@ class Run:
 
     async def endpoint(self) -> Endpoint:
         """The release, with a replica that is ready."""
-        manifest, launch = self.artifact()
-        endpoint = await self.services.fleet.endpoint(
-            manifest, launch, self.release.spec.generation
-        )
+        _, launch = self.artifact()
+        endpoint = await self.services.fleet.endpoint(launch, self.release.spec.generation)
         if not self.release.needs_replica:
             await self.save(lambda session, row: self._claim_memory(session, row, launch))
         pool = endpoint.pool()

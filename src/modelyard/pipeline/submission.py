@@ -11,7 +11,7 @@ from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.keys import Caller
 from modelyard.domain.policy import Policy
 from modelyard.domain.release import Release, Submission
-from modelyard.domain.spec import Checks, Spec, model_of
+from modelyard.domain.spec import Checks, Spec, model_of, swept
 from modelyard.domain.status import ACTIVE, Status
 from modelyard.packaging.sources import Sources
 from modelyard.packaging.survey import survey
@@ -20,12 +20,17 @@ from modelyard.pipeline.candidates import plan_candidates, recipe_key
 from modelyard.pipeline.services import Services
 from modelyard.pipeline.stages import STAGES
 from modelyard.pipeline.status import note
+from modelyard.serving.template import ChatTemplate
 from modelyard.storage import results
 from modelyard.storage.tables import ModelRow, ReleaseRow, StageRow
 
 
-async def submit(services: Services, submission: Submission, caller: Caller) -> Release:
+async def submit(services: Services, submission: Submission, caller: Caller) -> list[Release]:
+    """One release, or all of a sweep's or none."""
     spec, database = submission.spec, services.database
+    specs = swept(spec)
+    for template in {each.generation.chat_template or "" for each in specs}:
+        ChatTemplate(template, {})  # bad Jinja is refused now
     await database.read(lambda session: checks_for(session, spec))
     sources = Sources(services.store, submission.uploads, may_read_disk=caller.is_admin)
     inputs = await asyncio.to_thread(survey, spec, sources)
@@ -37,7 +42,7 @@ async def submit(services: Services, submission: Submission, caller: Caller) -> 
 
         return plan_candidates(services, spec, inputs, is_stored)
 
-    def create(session: Session) -> Release:
+    def create(session: Session, spec: Spec) -> Release:
         checks = checks_for(session, spec, inputs)
         fingerprint = fingerprint_of(spec, checks, inputs)
         same = records.whole_releases().where(
@@ -48,7 +53,7 @@ async def submit(services: Services, submission: Submission, caller: Caller) -> 
             row = _new_release(session, spec, checks, inputs, plan(session), caller)
         return records.shown(row)
 
-    return await database.write(create)
+    return await database.write(lambda session: [create(session, each) for each in specs])
 
 
 def checks_for(session: Session, spec: Spec, inputs: Inputs | None = None) -> Checks:

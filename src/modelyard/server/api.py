@@ -14,7 +14,15 @@ from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.keys import Caller, Key, KeyRequest, NewKey, Role
 from modelyard.domain.launch import LaunchPlan
 from modelyard.domain.names import checked_name
-from modelyard.domain.release import Collected, LogLine, Model, Release, ServerInfo, Submission
+from modelyard.domain.release import (
+    Collected,
+    LogLine,
+    Model,
+    Release,
+    ServerInfo,
+    Submission,
+    Sweep,
+)
 from modelyard.domain.status import Status
 from modelyard.packaging.requantize import find_quantizer, install_quantizer
 from modelyard.pipeline import lifecycle, promotion, records
@@ -60,7 +68,16 @@ async def describe_server(request: Request, caller: Anyone) -> ServerInfo:
 @router.post("/releases")
 async def create_release(submission: Submission, services: Server, caller: Anyone) -> Release:
     """Repeating a spec on an unchanged checkpoint returns its release, if pending or deployed."""
-    return await submit(services, submission, caller)
+    if submission.spec.sweep:
+        hint = "Send it to /api/sweeps, or call Client.sweep."
+        raise ModelyardError(Code.INVALID_SPEC, "A sweep makes several releases.", hint)
+    return (await submit(services, submission, caller))[0]
+
+
+@router.post("/sweeps")
+async def create_sweep(submission: Submission, services: Server, caller: Anyone) -> Sweep:
+    """One release for each combination of the spec's `sweep`, all on one replica."""
+    return Sweep(releases=await submit(services, submission, caller))
 
 
 @router.get("/releases")

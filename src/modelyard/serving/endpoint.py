@@ -1,17 +1,21 @@
 """A release, ready to be asked. The gateway and the checks both go through here."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from typing import Any
 
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.domain.generation import Completion, Delta, Options, Prompt, Task
+from modelyard.domain.generation import Completion, Delta, Options, Prepared, Prompt, Task, Tool
 from modelyard.domain.launch import Launch
 from modelyard.domain.spec import Generation
+from modelyard.serving.parts import splitters_for
 from modelyard.serving.pool import Pool
 from modelyard.serving.prompter import Prompter
 from modelyard.serving.reply import ReplyEditor
+from modelyard.serving.tools import format_of
+from modelyard.serving.truncation import cut_chat, cut_ids
 
 _INLINE_CHARACTERS = 8_000  # more than this is tokenized off the event loop
 _HOPELESS_CHARACTERS_PER_TOKEN = 100
@@ -19,44 +23,49 @@ _HOPELESS_CHARACTERS_PER_TOKEN = 100
 
 @dataclass(frozen=True)
 class Endpoint:
-    task: Task
     launch: Launch
     generation: Generation
     prompter: Prompter
     pool: Callable[[], Pool]
 
     @property
+    def task(self) -> Task:
+        return self.prompter.task
+
+    @property
     def max_input_tokens(self) -> int:
-        return min(self.launch.context - 1, self.generation.max_input_tokens or self.launch.context)
+        """Where prompts are cut to fit, a quarter of the context is kept for the reply."""
+        context = self.launch.context
+        unless_set = context - context // 4 if self.generation.truncate else context
+        return min(context - 1, self.generation.max_input_tokens or unless_set)
 
-    def without_settings(self) -> "Endpoint":
-        return replace(self, generation=Generation())
+    def with_settings(self, generation: Generation) -> "Endpoint":
+        other = replace(self, generation=generation)
+        return replace(other, prompter=self.prompter.configured(generation, other.max_input_tokens))
 
-    async def encode(self, prompt: Prompt | list[int]) -> list[int]:
-        """The prompt's ids, if they fit."""
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
-            ids: list[int] = prompt  # type: ignore[assignment]
-        else:
-            ids = await self._encode_text(prompt)  # type: ignore[arg-type]
-        if not ids:
-            raise ModelyardError(Code.INVALID_REQUEST, "The prompt is empty.", "Send some text.")
-        if len(ids) > self.max_input_tokens:
-            raise self._too_long(f"{len(ids):,} tokens")
-        return ids
+    async def prepare(self, prompt: Prompt | list[int], tools: Sequence[Tool] = ()) -> Prepared:
+        """The prompt's ids, cut to fit if the release allows that, and refused if not."""
+        length = len(prompt if isinstance(prompt, str) else str(prompt)) + len(str(tools))
+        if (
+            length > _HOPELESS_CHARACTERS_PER_TOKEN * self.launch.context
+            and not self.generation.truncate
+        ):
+            raise self._too_long(f"about {length:,} characters")
+        if length > _INLINE_CHARACTERS:
+            return await asyncio.to_thread(self._prepare, prompt, tools)
+        return self._prepare(prompt, tools)
 
     async def complete(self, prompt: Prompt | list[int], options: Options) -> Completion:
-        ids = await self.encode(prompt)
+        prepared = await self.prepare(prompt)
         replies = [Delta(index) for index in range(options.n)]
-        async with aclosing(self.stream(ids, options, chat=is_chat(prompt))) as deltas:
+        async with aclosing(self.stream(prepared, options)) as deltas:
             async for delta in deltas:
                 replies[delta.index].extend(delta)
-        return Completion(ids, replies)
+        return Completion(prepared.ids, replies)
 
-    async def stream(
-        self, prompt: list[int], options: Options, *, chat: bool
-    ) -> AsyncGenerator[Delta, None]:
+    async def stream(self, prompt: Prepared, options: Options) -> AsyncGenerator[Delta, None]:
         sampling = options.sampling.over(self.generation)
-        room = self.launch.context - len(prompt)
+        room = self.launch.context - len(prompt.ids)
         sampling.max_tokens = min(sampling.max_tokens or room, room)
         # The prompt is read once for as many replies as there are slots.
         for first in range(0, options.n, self.launch.slots):
@@ -66,21 +75,27 @@ class Endpoint:
                 n=min(self.launch.slots, options.n - first),
                 sampling=sampling.model_copy(update={"seed": seed}),
             )
-            async with aclosing(self._edited(prompt, wave, chat)) as deltas:
+            async with aclosing(self._edited(prompt, wave)) as deltas:
                 async for delta in deltas:
                     delta.index += first
                     yield delta
 
-    async def _edited(
-        self, prompt: list[int], options: Options, chat: bool
-    ) -> AsyncGenerator[Delta, None]:
-        ends = () if options.ignore_eos else self.prompter.end_tokens
-        stops, strip_space = options.sampling.stop or (), chat and self.prompter.adds_space
+    async def _edited(self, prompt: Prepared, options: Options) -> AsyncGenerator[Delta, None]:
+        ends, stops = self.prompter.end_tokens, options.sampling.stop or []
+        if options.ignore_eos:
+            ends = frozenset()
+        elif prompt.messages:
+            stops = stops + self.prompter.stops(prompt.messages)
+        strip_space = bool(prompt.messages) and self.prompter.adds_space
         editors = [ReplyEditor(stops, ends, strip_space) for _ in range(options.n)]
-        async with aclosing(self._generated(prompt, options)) as deltas:
+        splitters = [splitters_for(self.prompter, prompt) for _ in range(options.n)]
+        async with aclosing(self._generated(prompt.ids, options)) as deltas:
             async for delta in deltas:
                 if not editors[delta.index].finished:
-                    yield editors[delta.index].edit(delta)
+                    editors[delta.index].edit(delta)
+                    for splitter in splitters[delta.index]:
+                        splitter.split(delta)
+                    yield delta
                 if all(editor.finished for editor in editors):
                     return
 
@@ -100,15 +115,28 @@ class Endpoint:
                 if not (may_retry and error.is_a(Code.ENGINE_FAILED)):
                     raise
 
-    async def _encode_text(self, prompt: Prompt) -> list[int]:
-        length = (
-            len(prompt) if isinstance(prompt, str) else sum(len(m["content"]) + 50 for m in prompt)
+    def _prepare(self, prompt: Any, tools: Sequence[Tool]) -> Prepared:
+        prompter, window = self.prompter, self.max_input_tokens
+        if tools:
+            format_of(prompter.template)  # refused now, before any work
+        messages = kept = prompt if prompt and isinstance(prompt[0], dict) else None
+        whole = ids = (
+            prompter.encode(prompt, tools) if messages or isinstance(prompt, str) else prompt
         )
-        if length > _HOPELESS_CHARACTERS_PER_TOKEN * self.launch.context:
-            raise self._too_long(f"about {length:,} characters")
-        if length > _INLINE_CHARACTERS:
-            return await asyncio.to_thread(self.prompter.encode, prompt)
-        return self.prompter.encode(prompt)
+        if len(ids) > window and self.generation.truncate and messages:
+            kept = cut_chat(
+                prompter, messages, lambda m: len(prompter.encode(m, tools)) <= window, window
+            )
+            ids = prompter.encode(kept, tools)
+        elif len(ids) > window and self.generation.truncate:
+            ids = cut_ids(prompter, ids, window)
+        if not ids:
+            raise ModelyardError(Code.INVALID_REQUEST, "The prompt is empty.", "Send some text.")
+        if len(ids) > window:
+            raise self._too_long(f"{len(ids):,} tokens")
+        return Prepared(
+            ids, kept, tools, len(messages or ()) - len(kept or ()), len(whole) - len(ids)
+        )
 
     def _too_long(self, length: str) -> ModelyardError:
         if self.max_input_tokens == self.generation.max_input_tokens:
@@ -118,9 +146,5 @@ class Endpoint:
         return ModelyardError(
             Code.CONTEXT_EXCEEDED,
             f"The prompt has {length}, and {limit}.",
-            "Shorten it, or release the model with a larger limit.",
+            "Shorten it, or release the model with a larger limit or generation.truncate.",
         )
-
-
-def is_chat(prompt: Prompt | list[int]) -> bool:
-    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)

@@ -5,7 +5,6 @@ import time
 from collections.abc import Collection
 from functools import lru_cache, partial
 
-from modelyard.domain.artifact import Manifest
 from modelyard.domain.launch import Command, Launch
 from modelyard.domain.spec import Generation
 from modelyard.engines import ENGINES
@@ -42,11 +41,13 @@ class Fleet:
             self.pools[name] = Pool(launch, self.command(launch), connect, self._target, seconds)
         return self.pools[name]
 
-    async def endpoint(
-        self, manifest: Manifest, launch: Launch, generation: Generation
-    ) -> Endpoint:
-        prompter = await asyncio.to_thread(self._prompter, self._store.folder(launch.artifact))
-        return Endpoint(manifest.task, launch, generation, prompter, partial(self.pool, launch))
+    async def endpoint(self, launch: Launch, generation: Generation) -> Endpoint:
+        def make() -> Endpoint:
+            prompter = self._prompter(self._store.folder(launch.artifact))
+            plain = Endpoint(launch, Generation(), prompter, partial(self.pool, launch))
+            return plain.with_settings(generation)
+
+        return await asyncio.to_thread(make)
 
     async def keep_only(self, wanted: Collection[str]) -> None:
         """Stop the other replica sets, each once its requests in flight have ended."""

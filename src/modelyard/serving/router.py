@@ -6,12 +6,12 @@ from datetime import datetime
 from sqlalchemy import select
 from sqlalchemy.orm import Session, selectinload
 
-from modelyard.domain.artifact import Manifest
 from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.generation import Task
 from modelyard.domain.keys import Caller
 from modelyard.domain.launch import Launch
 from modelyard.domain.names import Ref
-from modelyard.domain.spec import Generation
+from modelyard.domain.spec import Generation, task_of
 from modelyard.domain.status import ACTIVE
 from modelyard.serving.endpoint import Endpoint
 from modelyard.serving.fleet import Fleet
@@ -24,7 +24,7 @@ class Route:
     release: str
     created_at: datetime
     cleared: bool
-    manifest: Manifest
+    task: Task
     launch: Launch
     generation: Generation
     endpoint: Endpoint | None = None  # made on first use
@@ -52,9 +52,7 @@ class Router:
                 Code.MODEL_NOT_FOUND, f"{name} {what}.", "/v1/models lists what can be called."
             )
         if not route.endpoint:
-            route.endpoint = await self._fleet.endpoint(
-                route.manifest, route.launch, route.generation
-            )
+            route.endpoint = await self._fleet.endpoint(route.launch, route.generation)
         self.requests += 1
         return route.release, route.endpoint
 
@@ -64,8 +62,10 @@ def _load_routes(session: Session) -> dict[str, Route]:
     routes = {}
     for row in session.scalars(query.options(selectinload(ReleaseRow.live))):
         if row.manifest and row.launch:
+            generation = row.spec.generation
+            task = task_of(row.manifest.task, generation)
             routes[row.ref] = Route(
-                row.ref, row.created_at, row.cleared, row.manifest, row.launch, row.spec.generation
+                row.ref, row.created_at, row.cleared, task, row.launch, generation
             )
             if row.live:
                 routes[row.model] = routes[row.ref]

@@ -45,15 +45,15 @@ class ChatTemplate:
             self._template = _SANDBOX.from_string(source, globals=dict(special_tokens))
         except TemplateError as error:
             raise ModelyardError(
-                Code.INVALID_CHECKPOINT,
+                Code.INVALID_SPEC,
                 f"The chat template is not valid Jinja: {error}.",
                 "Mend the template, and release again.",
             ) from None
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], tools: Any = None) -> str:
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
+                messages=messages, add_generation_prompt=True, tools=tools, documents=None
             )
         except Exception as error:  # a template can raise whatever Python can
             raise ModelyardError(

@@ -4,13 +4,14 @@ from contextlib import nullcontext
 from functools import partial
 
 from modelyard import machine
-from modelyard.checks import fidelity
+from modelyard.checks import fidelity, tokens
 from modelyard.domain.checkpoint import Checkpoint
 from modelyard.domain.digest import digest_of
 from modelyard.domain.evidence import Evidence, Verdict
 from modelyard.domain.progress import Progress
 from modelyard.domain.reference import Answer, Question
-from modelyard.domain.spec import DEFAULT_MAX_KL
+from modelyard.domain.spec import DEFAULT_MAX_KL, Generation
+from modelyard.domain.text import counted
 from modelyard.jobs.orders import Score
 from modelyard.pipeline import candidates
 from modelyard.pipeline.run import Rewind, Run, Skipped
@@ -52,10 +53,28 @@ async def verify(run: Run) -> str | Skipped:
             so_far=known,
         )
         await run.remember(key, figures)
+    if found := await _template_problems(run, inputs.original):
+        figures = figures.model_copy(update={"problems": found})
     evidence = fidelity.judge(figures, max_kl)
     await _settle_candidate(run, evidence, more_bits_may_help=not figures.problems)
     await run.record(CHECK, evidence)
     return Skipped(f"Measured before. {evidence.summary}") if figures is known else evidence.summary
+
+
+async def _template_problems(run: Run, original: Checkpoint) -> list[str]:
+    """A release's own template changes no weight, so it gets the token check alone."""
+    if not (template := run.release.spec.generation.chat_template):
+        return []
+    _, launch = run.artifact()
+    key = digest_of(fidelity.METHOD_VERSION, launch.artifact, original.content, template)
+    if not (problems := await run.recall(tokens.TemplateProblems, key)):
+        question = Question(samples=[], chats=tokens.CHATS, chat_template=template)
+        answer = await run.job(Score(original=original, question=question))
+        endpoint = await run.services.fleet.endpoint(launch, Generation(chat_template=template))
+        problems = tokens.TemplateProblems(found=tokens.chat_problems(endpoint.prompter, answer))
+        await run.remember(key, problems)
+    run.log(f"Its own chat template was token-checked: {counted(len(problems.found), 'problem')}.")
+    return problems.found
 
 
 async def _ask_original(

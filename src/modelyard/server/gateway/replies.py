@@ -6,9 +6,18 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any, ClassVar
 
-from modelyard.domain.generation import Delta, Token
+from modelyard.domain.generation import Delta, Prepared, Token
 
 Json = dict[str, Any]
+
+
+def truncation(prompts: list[Prepared]) -> Json:
+    """How much was cut, if anything was."""
+    cut = {
+        "messages": sum(prompt.cut_messages for prompt in prompts),
+        "tokens": sum(prompt.cut_tokens for prompt in prompts),
+    }
+    return {"truncated": cut} if any(cut.values()) else {}
 
 
 class Reply(ABC):
@@ -16,10 +25,10 @@ class Reply(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: str, prompt_tokens: int, *, logprobs: bool) -> None:
+    def __init__(self, model: str, prompts: list[Prepared], *, logprobs: bool) -> None:
         id = f"{self.id_prefix}-{secrets.token_hex(12)}"
-        self._head = {"id": id, "created": int(time.time()), "model": model}
-        self._prompt_tokens, self._completion_tokens = prompt_tokens, 0
+        self._head = {"id": id, "created": int(time.time()), "model": model, **truncation(prompts)}
+        self._prompt_tokens, self._completion_tokens = sum(len(p.ids) for p in prompts), 0
         self._with_logprobs = logprobs
 
     def whole(self, replies: list[Delta]) -> Json:
@@ -34,7 +43,9 @@ class Reply(ABC):
 
     def chunk(self, delta: Delta) -> Json | None:
         self._completion_tokens += delta.count
-        if not (delta.text or delta.finish or (self._with_logprobs and delta.tokens)):
+        if not (
+            delta.text or delta.reasoning or delta.finish or (self._with_logprobs and delta.tokens)
+        ):
             return None
         choices = [self._choice(delta, self._chunk_content(delta))]
         return {**self._head, "object": self.chunk_object, "choices": choices}
@@ -72,17 +83,20 @@ class Reply(ABC):
 class ChatReply(Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: str, prompt_tokens: int, *, logprobs: bool) -> None:
-        super().__init__(model, prompt_tokens, logprobs=logprobs)
+    def __init__(self, model: str, prompts: list[Prepared], *, logprobs: bool) -> None:
+        super().__init__(model, prompts, logprobs=logprobs)
         self._begun: set[int] = set()
 
     def _whole_content(self, reply: Delta) -> Json:
-        return {"message": {"role": "assistant", "content": reply.text, "refusal": None}}
+        content = reply.text or (None if reply.calls else "")
+        message = {"role": "assistant", "content": content, "refusal": None}
+        return {"message": message | _reasoning_and_calls(reply, numbered=False)}
 
     def _chunk_content(self, delta: Delta) -> Json:
         role = {} if delta.index in self._begun else {"role": "assistant"}
         self._begun.add(delta.index)
-        return {"delta": {**role, "content": delta.text} if delta.text or role else {}}
+        content = {"content": delta.text} if delta.text or role else {}
+        return {"delta": role | content | _reasoning_and_calls(delta, numbered=True)}
 
     def _logprobs(self, index: int, tokens: list[Token]) -> Json:
         def entry(token: Token) -> Json:
@@ -95,8 +109,8 @@ class ChatReply(Reply):
 class CompletionReply(Reply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, prompt_tokens: int, *, logprobs: bool) -> None:
-        super().__init__(model, prompt_tokens, logprobs=logprobs)
+    def __init__(self, model: str, prompts: list[Prepared], *, logprobs: bool) -> None:
+        super().__init__(model, prompts, logprobs=logprobs)
         self._offsets: Counter[int] = Counter()
 
     def _whole_content(self, reply: Delta) -> Json:
@@ -116,6 +130,16 @@ class CompletionReply(Reply):
             "top_logprobs": [{_text(o): o.logprob for o in (*t.alternatives, t)} for t in tokens],
             "text_offset": offsets,
         }
+
+
+def _reasoning_and_calls(delta: Delta, *, numbered: bool) -> Json:
+    calls = [
+        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+        | ({"index": index} if numbered else {})
+        for index, c in enumerate(delta.calls)
+    ]
+    parts = {"reasoning_content": delta.reasoning, "tool_calls": calls}
+    return {key: part for key, part in parts.items() if part}
 
 
 def _text(token: Token) -> str:

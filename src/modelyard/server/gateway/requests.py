@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Json, ValidationError
 
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.domain.generation import MAX_CHOICES, Message, Options, Sampling
+from modelyard.domain.generation import MAX_CHOICES, Message, Options, Sampling, Tool
 from modelyard.domain.strict import explain
 
 _Bias = Annotated[float, Field(ge=-100, le=100)]
@@ -20,15 +20,39 @@ def _joined_parts(content: Any) -> Any:
     return "".join(texts)  # type: ignore[arg-type]
 
 
+class Function(BaseModel, extra="allow"):
+    name: str
+
+
+class ToolOffer(BaseModel):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionCall(BaseModel):
+    name: str
+    arguments: Json[dict[str, Any]]  # templates take them parsed
+
+
+class ToolCall(BaseModel):
+    id: str
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
 class ChatMessage(BaseModel):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[str, BeforeValidator(_joined_parts)]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_joined_parts)] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
 
     def plain(self) -> Message:
-        return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": self.content,
-        }
+        """Without empty keys, whose mere presence changes what some templates write."""
+        message = {key: value for key, value in self.model_dump().items() if value}
+        role = "system" if self.role == "developer" else self.role
+        return message | {"role": role, "content": self.content}
 
 
 class StreamOptions(BaseModel):
@@ -67,14 +91,20 @@ class ChatRequest(GenerationRequest):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
-    tools: list[Any] | None = None
+    tools: list[ToolOffer] | None = Field(None, max_length=128)
+    tool_choice: str | dict[str, Any] | None = None
     functions: list[Any] | None = None
     response_format: dict[str, Any] | None = None
 
     def unsupported(self) -> str | None:
         formatted = (self.response_format or {}).get("type", "text") != "text"
-        asked = {"tools": self.tools, "functions": self.functions, "response_format": formatted}
+        forced = self.tool_choice not in (None, "auto", "none")
+        asked = {"tool_choice": forced, "functions": self.functions, "response_format": formatted}
         return next((key for key, value in asked.items() if value), None)
+
+    def chat(self) -> tuple[list[Message], list[Tool]]:
+        tools = (self.tools or []) if self.tool_choice != "none" else []
+        return [m.plain() for m in self.messages], [tool.model_dump() for tool in tools]
 
     def options(self) -> Options:
         self.max_tokens = self.max_completion_tokens or self.max_tokens

@@ -9,9 +9,9 @@ from pydantic import BaseModel
 
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.generation import Delta
-from modelyard.server.gateway.replies import ChatReply, CompletionReply, Json, Reply
+from modelyard.server.gateway.replies import ChatReply, CompletionReply, Json, Reply, truncation
 from modelyard.server.gateway.requests import ChatRequest, CompletionRequest, GenerationRequest
-from modelyard.server.gateway.responses import Generated
+from modelyard.server.gateway.responses import RELEASE_HEADER, Generated
 from modelyard.serving.router import Route, Router
 
 router = APIRouter(prefix="/v1")
@@ -31,9 +31,20 @@ def _router(request: Request) -> Router:
 async def create_chat_completion(request: Request) -> Response:
     asked = ChatRequest.parse(await request.body())
     release, endpoint = await _router(request).resolve(asked.model, request.user)
-    prompt, options = await endpoint.encode([m.plain() for m in asked.messages]), asked.options()
-    reply = ChatReply(asked.model, len(prompt), logprobs=options.logprobs is not None)
-    return _generated(asked, release, endpoint.stream(prompt, options, chat=True), reply)
+    prompt, options = await endpoint.prepare(*asked.chat()), asked.options()
+    reply = ChatReply(asked.model, [prompt], logprobs=options.logprobs is not None)
+    return _generated(asked, release, endpoint.stream(prompt, options), reply)
+
+
+@router.post("/chat/completions/render", openapi_extra=_takes(ChatRequest))
+async def render_chat(request: Request, response: Response) -> Json:
+    """The exact prompt that the same request to `/v1/chat/completions` would give the engine."""
+    asked = ChatRequest.parse(await request.body())
+    release, endpoint = await _router(request).resolve(asked.model, request.user)
+    prompt = await endpoint.prepare(*asked.chat())
+    response.headers[RELEASE_HEADER] = release
+    text = endpoint.prompter.shown(prompt.messages or [], prompt.tools)
+    return {"prompt": text, "token_ids": prompt.ids, **truncation([prompt])}
 
 
 @router.post("/completions", openapi_extra=_takes(CompletionRequest))
@@ -41,20 +52,21 @@ async def create_completion(request: Request) -> Response:
     asked = CompletionRequest.parse(await request.body())
     release, endpoint = await _router(request).resolve(asked.model, request.user)
     given, options = asked.prompts(), asked.options()
-    prompts = [await endpoint.encode(prompt) for prompt in given]
+    prompts = [await endpoint.prepare(prompt) for prompt in given]
 
     async def deltas() -> AsyncGenerator[Delta, None]:
         for number, (text, prompt) in enumerate(zip(given, prompts, strict=True)):
-            echo = text if isinstance(text, str) else endpoint.prompter.decode(prompt)
-            unsaid = dict.fromkeys(range(options.n), echo if asked.echo else "")
-            async with aclosing(endpoint.stream(prompt, options, chat=False)) as stream:
+            unsaid = {}
+            if asked.echo:
+                echo = text if isinstance(text, str) else endpoint.prompter.decode(prompt.ids)
+                unsaid = dict.fromkeys(range(options.n), echo)
+            async with aclosing(endpoint.stream(prompt, options)) as stream:
                 async for delta in stream:
                     delta.text = unsaid.pop(delta.index, "") + delta.text
                     delta.index += number * options.n
                     yield delta
 
-    tokens = sum(map(len, prompts))
-    reply = CompletionReply(asked.model, tokens, logprobs=options.logprobs is not None)
+    reply = CompletionReply(asked.model, prompts, logprobs=options.logprobs is not None)
     return _generated(asked, release, deltas(), reply)
 
 
@@ -80,7 +92,7 @@ def _model(name: str, route: Route) -> Json:
         "created": int(route.created_at.timestamp()),
         "owned_by": "modelyard",
         "release": route.release,
-        "task": route.manifest.task,
+        "task": route.task,
         "max_model_len": route.launch.context,
     }
 
