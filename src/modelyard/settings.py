@@ -66,6 +66,9 @@ class Settings(BaseSettings):
     replica_start_seconds: float = Field(
         600, gt=0, description="How long a release or a request waits for a replica to be ready."
     )
+    replica_stall_seconds: float = Field(
+        300, gt=0, description="A busy replica that makes no token for this long is restarted."
+    )
     drain_seconds: float = Field(
         300, ge=0, description="How long requests in flight keep an unneeded replica running."
     )

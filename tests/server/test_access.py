@@ -38,7 +38,9 @@ def test_every_route_wants_a_key_and_a_role_that_is_enough(yard, tiny, name):
             == status(method, path, "wrong")
             == (200 if path in OPEN else 401)
         ), path
-        assert (status(method, path, keys["inference"]) == 403) == path.startswith("/api"), path
+        assert (status(method, path, keys["inference"]) == 403) == path.startswith(
+            ("/api", "/metrics")
+        ), path
         changes = method != "get" and (method, path) not in SUBMITTERS
         for_admins = path.startswith("/api") and (changes or "keys" in path)
         assert (status(method, path, keys["submitter"]) == 403) == for_admins, path

@@ -3,7 +3,8 @@ import asyncio
 import pytest
 
 from modelyard import ModelyardError
-from modelyard.serving.slots import Member, Slots
+from modelyard.serving.member import Member
+from modelyard.serving.slots import Slots
 
 
 def slots_with(count, queue=3):
@@ -27,6 +28,20 @@ async def test_a_large_request_is_not_overtaken_by_small_ones():
 
     assert await large is member
     assert not small.done()
+
+
+async def test_a_conversation_returns_to_the_replica_that_has_read_it_unless_that_is_full():
+    slots = slots_with(2)
+    slots.add(Member(None, 2))
+    system = list(range(500))
+    ours, theirs = system + [1] * 100, system + [2] * 100
+    busy, *_ = [await slots.take(2, theirs)]
+    holder = await slots.take(1, ours)
+    slots.give_back(busy, 2)
+
+    assert holder is not busy
+    assert await slots.take(1, [*ours, 3]) is holder  # though the other is idle
+    assert await slots.take(1, [*ours, 4]) is busy
 
 
 async def test_the_queue_is_bounded_and_leaving_it_makes_room():

@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import text
@@ -8,9 +9,9 @@ from sqlalchemy.exc import IntegrityError
 
 from modelyard import ModelyardError
 from modelyard.access import keys
-from modelyard.domain.keys import Role
+from modelyard.domain.keys import KeyRequest
 from modelyard.storage import leases, logs
-from modelyard.storage.database import Database, Snapshot
+from modelyard.storage.database import Database, Snapshot, alembic_config
 from modelyard.storage.tables import Row
 
 
@@ -42,6 +43,20 @@ def test_the_migrations_give_the_tables_that_the_code_declares(database):
         assert compare_metadata(MigrationContext.configure(connection), Row.metadata) == []
 
 
+def test_the_first_schemas_rows_survive_every_migration(tmp_path):
+    database = Database(f"sqlite:///{tmp_path / 'old.db'}")
+    with database.engine.begin() as connection:
+        command.upgrade(alembic_config(connection), "0001")
+    execute(
+        database, "INSERT INTO keys VALUES ('old', 'hash', 'admin', '2026-01-01 00:00:00', NULL)"
+    )
+
+    database.migrate()
+
+    (key,) = database.write_now(keys.listed)
+    assert (key.name, key.role, key.models, key.usage.requests) == ("old", "admin", None, 0)
+
+
 def test_a_newer_versions_database_is_refused_untouched(database):
     execute(database, "UPDATE alembic_version SET version_num = '9999'")
 
@@ -60,7 +75,7 @@ def test_history_cannot_be_rewritten(change, database):
 
 async def test_writers_never_act_on_what_another_has_changed(database):
     def next_key(session):
-        return keys.create(session, f"key-{len(keys.listed(session))}", Role.INFERENCE).name
+        return keys.create(session, KeyRequest(name=f"key-{len(keys.listed(session))}")).name
 
     names = await asyncio.gather(*(database.write(next_key) for _ in range(20)))
 
@@ -72,7 +87,7 @@ async def test_a_snapshot_is_loaded_again_only_after_a_change(database):
     snapshot = Snapshot(database, lambda session: loads.append(1) or len(keys.listed(session)))
 
     assert [await snapshot.get(), await snapshot.get()] == [0, 0]
-    await database.write(lambda session: keys.create(session, "a", Role.ADMIN))
+    await database.write(lambda session: keys.create(session, KeyRequest(name="a")))
     assert (await snapshot.get(), len(loads)) == (1, 2)
 
 

@@ -8,9 +8,9 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.domain.keys import Caller, Key, NewKey, Role
+from modelyard.domain.keys import Caller, Key, KeyRequest, NewKey, Role
 from modelyard.storage.database import Database, Snapshot
-from modelyard.storage.tables import KeyRow, now
+from modelyard.storage.tables import KeyRow, UsageRow, now
 
 
 class Keyring:
@@ -31,22 +31,23 @@ def new_secret() -> str:
     return f"myd-{secrets.token_urlsafe(32)}"
 
 
-def create(session: Session, name: str, role: Role, secret: str | None = None) -> NewKey:
-    if session.get(KeyRow, name):
+def create(session: Session, wanted: KeyRequest, secret: str | None = None) -> NewKey:
+    if session.get(KeyRow, wanted.name):
         raise ModelyardError(
             Code.CONFLICT,
-            f"There has already been a key named {name}.",
+            f"There has already been a key named {wanted.name}.",
             "Choose another name: releases record their maker by it.",
         )
     secret = secret or new_secret()
-    row = KeyRow(name=name, role=role, sha256=_hashed(secret), created_at=now())
+    row = KeyRow(**dict(wanted), sha256=_hashed(secret), created_at=now())
     session.add(row)
-    return NewKey(name=name, role=role, created_at=row.created_at, key=secret)
+    return NewKey(**dict(wanted), created_at=row.created_at, key=secret)
 
 
 def listed(session: Session) -> list[Key]:
-    rows = session.scalars(select(KeyRow).order_by(KeyRow.created_at))
-    return [Key.model_validate(row, from_attributes=True) for row in rows]
+    return [
+        _shown(session, row) for row in session.scalars(select(KeyRow).order_by(KeyRow.created_at))
+    ]
 
 
 def revoke(session: Session, name: str) -> Key:
@@ -60,7 +61,7 @@ def revoke(session: Session, name: str) -> Key:
             Code.CONFLICT, f"{name} is the only admin key.", "Create another one first."
         )
     row.revoked_at = row.revoked_at or now()
-    return Key.model_validate(row, from_attributes=True)
+    return _shown(session, row)
 
 
 def is_first_start(session: Session) -> bool:
@@ -74,7 +75,13 @@ def is_known(session: Session, secret: str) -> bool:
 
 def add_admin(session: Session, secret: str) -> None:
     names = (f"admin-{number}" if number > 1 else "admin" for number in count(1))
-    create(session, next(n for n in names if not session.get(KeyRow, n)), Role.ADMIN, secret)
+    name = next(name for name in names if not session.get(KeyRow, name))
+    create(session, KeyRequest(name=name, role=Role.ADMIN), secret)
+
+
+def _shown(session: Session, row: KeyRow) -> Key:
+    key, used = Key.model_validate(row, from_attributes=True), session.get(UsageRow, row.name)
+    return key.model_copy(update={"usage": used.usage}) if used else key
 
 
 def _hashed(secret: str) -> str:
@@ -84,4 +91,4 @@ def _hashed(secret: str) -> str:
 
 def _load_callers(session: Session) -> dict[str, Caller]:
     rows = session.scalars(select(KeyRow).where(KeyRow.revoked_at.is_(None)))
-    return {row.sha256: Caller(name=row.name, role=row.role) for row in rows}
+    return {row.sha256: Caller.model_validate(row, from_attributes=True) for row in rows}

@@ -23,6 +23,10 @@ def create(
         Literal["inference", "submitter", "admin"],
         Option(help="inference calls models; submitter also releases; admin does all."),
     ] = "inference",
+    models: Annotated[
+        list[str] | None, Option("--model", metavar="MODEL", help="Only this one. May be repeated.")
+    ] = None,
+    rate: Annotated[int | None, Option(metavar="N", help="At most N requests a minute.")] = None,
     as_json: Json = False,
 ) -> None:
     """Make a key. It is shown once: only its hash is stored."""
@@ -31,26 +35,31 @@ def create(
         tell(f"The {key.role} key {key.name}, which will not be shown again:")
         say(key.key)
 
-    call_and_print(lambda client: client.create_key(name, role), show, as_json)
+    call_and_print(
+        lambda client: client.create_key(name, role, models=models, requests_per_minute=rate),
+        show,
+        as_json,
+    )
 
 
 @commands.command("list")
 def list_keys(as_json: Json = False) -> None:
-    """List keys."""
+    """List keys, and what each has used."""
 
     def show(keys: list["Key"]) -> None:
         rows = (
             (
-                k.name,
-                k.role,
-                f"{k.created_at.astimezone():%Y-%m-%d}",
-                "revoked" * bool(k.revoked_at),
+                key.name,
+                "revoked" if key.revoked_at else key.role,
+                ", ".join(key.models or ["all"]),
+                f"{key.requests_per_minute} a minute" if key.requests_per_minute else "",
+                *(f"{count:,}" for _, count in key.usage),
             )
-            for k in keys
+            for key in keys
         )
-        print_rows(rows, ("name", "role", "made", ""))
+        print_rows(rows, ("name", "role", "models", "rate", "requests", "tokens in", "tokens out"))
 
-    call_and_print(lambda client: client.keys(), show, as_json)
+    call_and_print(lambda client: client.list_keys(), show, as_json)
 
 
 @commands.command()

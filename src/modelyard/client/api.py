@@ -175,10 +175,23 @@ class Client:
         """Have the server install what K-quants need from conda-forge, unless it has it."""
         self._call(type(None), "PUT", "/api/tools/llama-quantize")
 
-    def create_key(self, name: str, role: str = "inference") -> NewKey:
-        return self._call(NewKey, "POST", "/api/keys", json={"name": name, "role": role})
+    def create_key(
+        self,
+        name: str,
+        role: str = "inference",
+        *,
+        models: list[str] | None = None,
+        requests_per_minute: int | None = None,
+    ) -> NewKey:
+        body = {
+            "name": name,
+            "role": role,
+            "models": models,
+            "requests_per_minute": requests_per_minute,
+        }
+        return self._call(NewKey, "POST", "/api/keys", json=body)
 
-    def keys(self) -> list[Key]:
+    def list_keys(self) -> list[Key]:
         return self._call(list[Key], "GET", "/api/keys")
 
     def revoke_key(self, name: str) -> Key:

@@ -28,6 +28,7 @@ class Code(Enum):
     TOO_LARGE = "too_large", 413, WRONG_INPUT
 
     OVERLOADED = "overloaded", 429, MACHINE_FAILED
+    RATE_LIMITED = "rate_limit_exceeded", 429, MACHINE_FAILED
     INTERNAL = "internal_error", 500, MACHINE_FAILED
     JOB_FAILED = "job_failed", 500, MACHINE_FAILED
     CANCELLED = "cancelled", 500, MACHINE_FAILED
@@ -48,6 +49,8 @@ _BY_TEXT = {code.text: code for code in Code}
 
 class ModelyardError(Exception):
     """What went wrong (`message`), what to do about it (`hint`), and a stable `code`."""
+
+    retry_after = 1  # seconds, where waiting may help
 
     def __init__(self, code: Code | str, message: str, hint: str = "") -> None:
         super().__init__(code, message, hint)

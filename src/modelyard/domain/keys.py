@@ -2,9 +2,9 @@
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, BaseModel
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.names import checked_name
@@ -22,9 +22,20 @@ class Role(StrEnum):
 _RANK = {role: rank for rank, role in enumerate(Role)}
 
 
+class Usage(BaseModel, frozen=True):
+    requests: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
 class Caller(BaseModel, frozen=True):
     name: str
     role: Role
+    models: list[str] | None = None  # None for all
+    requests_per_minute: int | None = None
+
+    def may_call(self, model: str) -> bool:
+        return self.models is None or model in self.models
 
     @property
     def is_admin(self) -> bool:
@@ -39,17 +50,27 @@ class Caller(BaseModel, frozen=True):
             )
 
 
+_Name = Annotated[str, AfterValidator(checked_name)]
+
+
 class KeyRequest(Strict):
-    name: Annotated[str, AfterValidator(checked_name)]
+    name: _Name
     role: Role = Role.INFERENCE
+    models: list[_Name] | None = Field(None, min_length=1, max_length=1000)
+    requests_per_minute: int | None = Field(None, ge=1, le=10**9)
+
+    @model_validator(mode="after")
+    def _limits_only_what_it_can(self) -> Self:
+        if self.models and self.role is not Role.INFERENCE:
+            raise ValueError("Only an inference key can be held to some models")
+        return self
 
 
-class Key(BaseModel):
-    name: str
-    role: Role
+class Key(Caller, frozen=True):
     created_at: datetime
     revoked_at: datetime | None = None
+    usage: Usage = Usage()
 
 
-class NewKey(Key):
+class NewKey(Key, frozen=True):
     key: str  # shown once; only its hash is stored

@@ -92,6 +92,18 @@ def _checked_sweep(sweep: dict[str, Any]) -> dict[str, list[Any]]:
     return keys
 
 
+class Replicas(Strict):
+    min: int = Field(1, ge=0, le=64, description="With 0, an idle model unloads until it is asked.")
+    max: int = Field(1, ge=1, le=64, description="More start while requests queue, if they fit.")
+    idle_seconds: float = Field(300, gt=0, description="A replica goes when unneeded for so long.")
+
+    @model_validator(mode="after")
+    def _is_in_order(self) -> Self:
+        if self.min > self.max:
+            raise ValueError("Its max should be at least its min")
+        return self
+
+
 class FidelityCheck(Strict):
     enabled: bool = Field(True, description="When false, the report says that it was skipped.")
     max_kl: float | None = Field(
@@ -148,6 +160,7 @@ class Spec(Strict):
         None, ge=1, le=256, description="Requests that run at once; by default what fits."
     )
     note: str = Field("", max_length=2000, description="Free text, shown with the release.")
+    replicas: Replicas = Replicas()
     generation: Generation = Generation()
     checks: Checks = Checks()
     sweep: Annotated[dict[str, Any], AfterValidator(_checked_sweep)] = Field(

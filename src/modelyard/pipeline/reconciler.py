@@ -6,6 +6,7 @@ It keeps nothing that it could not work out again, so recovering from a crash is
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -15,10 +16,12 @@ from sqlalchemy.orm import Session, selectinload
 
 from modelyard.domain.errors import ModelyardError
 from modelyard.domain.launch import Launch
+from modelyard.domain.spec import Replicas
 from modelyard.domain.status import ACTIVE
 from modelyard.pipeline.run import Run, work_name
 from modelyard.pipeline.runner import run_release
 from modelyard.pipeline.services import Services
+from modelyard.serving.scaling import shared
 from modelyard.storage import leases, logs
 from modelyard.storage.database import Snapshot
 from modelyard.storage.tables import ReleaseRow
@@ -32,6 +35,7 @@ _TICK_SECONDS = 0.5
 class _Wanted(NamedTuple):
     runs: dict[int, int]  # each release that has stages left, and the number of its run
     launches: dict[int, Launch]  # each release that needs a replica
+    limits: dict[str, Replicas]  # by replica set
 
 
 class Reconciler:
@@ -66,7 +70,7 @@ class Reconciler:
             return
         wanted = await self._wanted.get()
         await self._stop_runners(keep=wanted.runs)
-        await self._keep_replicas(wanted.launches)
+        await self._keep_replicas(wanted.launches, wanted.limits)
         needed = {work_name(id) for id in wanted.runs}
         for name in set(self._services.store.work_names()) - needed:
             await asyncio.to_thread(self._services.store.remove_work, name)
@@ -96,12 +100,16 @@ class Reconciler:
             if isinstance(outcome, Exception):
                 logger.error("A release's run broke, and will be resumed", exc_info=outcome)
 
-    async def _keep_replicas(self, launches: dict[int, Launch]) -> None:
+    async def _keep_replicas(
+        self, launches: dict[int, Launch], limits: dict[str, Replicas]
+    ) -> None:
         fleet = self._services.fleet
-        await fleet.keep_only({launch.replica_set for launch in launches.values()})
+        await fleet.keep_only(limits)
         for launch in launches.values() if self._start_replicas else ():
             with suppress(ModelyardError):  # requests for it get the same error
                 fleet.pool(launch)
+        for name, pool in fleet.pools.items():
+            pool.limits = limits.get(name, pool.limits)
         for name, pool in list(fleet.pools.items()):
             if lines := [("replica", line) for line in pool.take_news()]:
                 for id in (id for id, launch in launches.items() if launch.replica_set == name):
@@ -113,7 +121,15 @@ class Reconciler:
 def _load_wanted(session: Session) -> _Wanted:
     active = select(ReleaseRow).where(ReleaseRow.status.in_(ACTIVE)).order_by(ReleaseRow.id)
     rows = session.scalars(active.options(selectinload(ReleaseRow.stages))).all()
+    launches = {row.id: row.launch for row in rows if row.launch and row.needs_replica}
+    limits = defaultdict(list)
+    for row in (row for row in rows if row.id in launches):
+        # Until it has passed, a release has the one replica that it is checked on.
+        limits[launches[row.id].replica_set].append(
+            row.spec.replicas if row.cleared else Replicas()
+        )
     return _Wanted(
         {row.id: row.run for row in rows if row.next_stage},
-        {row.id: row.launch for row in rows if row.launch and row.needs_replica},
+        launches,
+        {name: shared(each) for name, each in limits.items()},
     )

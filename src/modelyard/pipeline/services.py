@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from modelyard.access.quota import Quotas
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.serving.fleet import Fleet
 from modelyard.serving.router import Router
@@ -22,6 +23,7 @@ class Services:
     target: Target
     fleet: Fleet
     router: Router
+    quotas: Quotas
 
     @classmethod
     def open(cls, settings: Settings) -> Self:
@@ -37,7 +39,9 @@ class Services:
         database.migrate()
         target = TARGETS[settings.target]()
         fleet = Fleet(settings, store, target)
-        return cls(settings, database, store, target, fleet, Router(database, fleet))
+        return cls(
+            settings, database, store, target, fleet, Router(database, fleet), Quotas(database)
+        )
 
     async def close(self) -> None:
         await self.fleet.close()

@@ -198,11 +198,12 @@ async def install_llama_quantize(request: Request, services: Server, _: Admin) -
 
 @router.post("/keys")
 async def create_key(wanted: KeyRequest, services: Server, _: Admin) -> NewKey:
-    return await services.database.write(lambda s: keys.create(s, wanted.name, wanted.role))
+    return await services.database.write(lambda s: keys.create(s, wanted))
 
 
 @router.get("/keys")
 async def list_keys(services: Server, _: Admin) -> list[Key]:
+    await services.quotas.flush()
     return await services.database.read(keys.listed)
 
 

@@ -3,18 +3,23 @@
 import asyncio
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic.json_schema import models_json_schema
 from sqlalchemy import select
 
 from modelyard.access.keys import Keyring
+from modelyard.domain.keys import Role
 from modelyard.domain.release import ServerInfo
 from modelyard.pipeline.services import Services
 from modelyard.server import api
 from modelyard.server.errors import handle_errors
+from modelyard.server.exchange import Recorder
 from modelyard.server.gate import Gate
 from modelyard.server.gateway import routes as gateway
 from modelyard.server.gateway.requests import ChatRequest, CompletionRequest
+from modelyard.server.metrics import Metrics
 
 # FastAPI would otherwise export to any collector that OTEL_* variables happen to name.
 _NO_TELEMETRY: Any = dict.fromkeys(
@@ -47,7 +52,16 @@ def create_app(services: Services, info: ServerInfo) -> FastAPI:
     app.include_router(gateway.router)
     app.include_router(api.router)
     app.add_middleware(Gate, keyring=Keyring(services.database))
+    app.add_middleware(
+        Recorder, quotas=services.quotas, metrics=(metrics := Metrics(services.fleet))
+    )
     handle_errors(app)
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def read_metrics(request: Request) -> Response:
+        """For Prometheus. It names every release, so it takes a submitter's key."""
+        request.user.require(Role.SUBMITTER)
+        return Response(metrics.page(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/healthz", openapi_extra={"security": []})
     async def is_alive() -> dict[str, str]:

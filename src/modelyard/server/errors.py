@@ -26,7 +26,7 @@ def error_response(error: ModelyardError, path: str, status: int | None = None) 
     status = status or error.http_status
     headers = {}
     if status in (429, 503):
-        headers["Retry-After"] = "1"
+        headers["Retry-After"] = str(error.retry_after)
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     return JSONResponse(error_body(error, for_openai=path.startswith("/v1/")), status, headers)
@@ -35,6 +35,8 @@ def error_response(error: ModelyardError, path: str, status: int | None = None) 
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(ModelyardError)
     async def ours(request: Request, error: ModelyardError) -> JSONResponse:
+        if exchange := request.scope.get("exchange"):
+            exchange.error = error.code
         return error_response(error, request.url.path)
 
     @app.exception_handler(RequestValidationError)

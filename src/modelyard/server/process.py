@@ -8,7 +8,7 @@ import socket
 import sys
 import threading
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from importlib import metadata
 from typing import Self
@@ -81,7 +81,10 @@ class Server:
         # The same after a restart, which can therefore take the lease over at once.
         holder = f"{socket.gethostname()}:{settings.home}"
         reconciler = Reconciler(services, holder, start_replicas=not self._temporary)
-        reconciling = asyncio.create_task(reconciler.run())
+        loops = [
+            asyncio.create_task(loop)
+            for loop in (reconciler.run(), services.quotas.keep_flushing())
+        ]
         try:
             add_key = partial(home.ensure_admin_key, settings=settings, in_file=self._key_file)
             await services.database.write(add_key)
@@ -106,9 +109,9 @@ class Server:
             self._started.set_result(server)
             await server.serve([self._socket])
         finally:
-            reconciling.cancel()
-            with suppress(asyncio.CancelledError):
-                await reconciling
+            for loop in loops:
+                loop.cancel()
+            await asyncio.wait(loops)
             await services.close()
 
 

@@ -89,7 +89,7 @@ class Endpoint:
         strip_space = bool(prompt.messages) and self.prompter.adds_space
         editors = [ReplyEditor(stops, ends, strip_space) for _ in range(options.n)]
         splitters = [splitters_for(self.prompter, prompt) for _ in range(options.n)]
-        async with aclosing(self._generated(prompt.ids, options)) as deltas:
+        async with aclosing(self.pool().generate(prompt.ids, options)) as deltas:
             async for delta in deltas:
                 if not editors[delta.index].finished:
                     editors[delta.index].edit(delta)
@@ -98,22 +98,6 @@ class Endpoint:
                     yield delta
                 if all(editor.finished for editor in editors):
                     return
-
-    async def _generated(self, prompt: list[int], options: Options) -> AsyncGenerator[Delta, None]:
-        """A request whose replica dies before its first token is given one more try."""
-        for may_retry in (True, False):
-            try:
-                async with (
-                    self.pool().replica(options.n) as replica,
-                    aclosing(replica.generate(prompt, options)) as deltas,
-                ):
-                    async for delta in deltas:
-                        may_retry = False
-                        yield delta
-                return
-            except ModelyardError as error:
-                if not (may_retry and error.is_a(Code.ENGINE_FAILED)):
-                    raise
 
     def _prepare(self, prompt: Any, tools: Sequence[Tool]) -> Prepared:
         prompter, window = self.prompter, self.max_input_tokens

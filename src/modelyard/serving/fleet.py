@@ -37,8 +37,14 @@ class Fleet:
         name = launch.replica_set
         if name not in self.pools:
             connect = partial(self.engine(launch).connect, launch, session=self._session)
-            seconds = self._settings.replica_start_seconds
-            self.pools[name] = Pool(launch, self.command(launch), connect, self._target, seconds)
+            self.pools[name] = Pool(
+                launch,
+                self.command(launch),
+                connect,
+                self._target,
+                self._settings,
+                self._free_memory,
+            )
         return self.pools[name]
 
     async def endpoint(self, launch: Launch, generation: Generation) -> Endpoint:
@@ -58,6 +64,11 @@ class Fleet:
         for name, since in self._unwanted_since.items():
             if not self.pools[name].load or now - since >= self._settings.drain_seconds:
                 await self.pools.pop(name).close()
+
+    def _free_memory(self) -> int:
+        """A set that has unloaded keeps its claim, so that it can always come back."""
+        held = sum(max(pool.count, 1) * pool.launch.memory_bytes for pool in self.pools.values())
+        return self._settings.memory_bytes - held
 
     async def close(self) -> None:
         pools, self.pools = self.pools.values(), {}

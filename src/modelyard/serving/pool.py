@@ -1,16 +1,20 @@
-"""One replica set as the gateway sees it: which replicas are ready, and whose turn it is."""
+"""One replica set as the gateway sees it: how many there are, which are ready, whose turn it is."""
 
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
 
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.domain.generation import Options, Sampling
+from modelyard.domain.generation import Delta, Options, Sampling
 from modelyard.domain.launch import Address, Command, Launch
+from modelyard.domain.spec import Replicas
 from modelyard.engines.base import Replica
-from modelyard.serving.slots import Member, Slots
+from modelyard.serving.member import Member
+from modelyard.serving.scaling import Demand, wanted_count
+from modelyard.serving.slots import Slots
+from modelyard.settings import Settings
 from modelyard.targets.base import Target
 
 QUEUE_PER_SLOT, MIN_QUEUE = 8, 32
@@ -25,22 +29,28 @@ class Pool:
         command: Command,
         connect: Callable[[Address], Replica],
         target: Target,
-        start_seconds: float,
+        settings: Settings,
+        free_memory: Callable[[], int],
     ) -> None:
-        self.launch = launch
-        self._news: deque[str] = deque(maxlen=200)
+        self.launch, self.limits = launch, Replicas()
+        self.count = 0  # of the replicas that the target has been asked for
         self._command, self._connect, self._target = command, connect, target
-        self._start_seconds = start_seconds
+        self._settings, self._free_memory = settings, free_memory
         self._slots = Slots(max(QUEUE_PER_SLOT * launch.slots, MIN_QUEUE))
         self._members: dict[Address, Member] = {}
         self._warming: dict[Address, asyncio.Task[None]] = {}
         self._deaths: list[str] = []
-        self._last_ready = time.monotonic()
+        self._news: deque[str] = deque(maxlen=200)
+        self._last_ready = self._last_unqueued = self._last_all_needed = time.monotonic()
         self._watcher = asyncio.create_task(self._watch())
 
     @property
-    def is_ready(self) -> bool:
-        return bool(self._slots.members)
+    def ready_count(self) -> int:
+        return len(self._slots.members)
+
+    @property
+    def waiting(self) -> int:
+        return self._slots.waiting
 
     @property
     def load(self) -> int:
@@ -49,7 +59,7 @@ class Pool:
 
     async def ready(self) -> None:
         """Wait until a replica has answered a warm-up request."""
-        if not self.is_ready:
+        if not self.ready_count:
             async with self.replica():
                 pass
 
@@ -58,18 +68,27 @@ class Pool:
         return [self._news.popleft() for _ in range(len(self._news))]
 
     @asynccontextmanager
-    async def replica(self, slots: int = 1) -> AsyncIterator[Replica]:
-        if failure := self._failure():
-            raise failure
-        member = await self._slots.take(slots)
-        try:
+    async def replica(self) -> AsyncIterator[Replica]:
+        async with self._member(1, ()) as member:
             yield member.replica
-        except ModelyardError as error:
-            if error.is_a(Code.ENGINE_FAILED):
-                self._doubt(member)
-            raise
-        finally:
-            self._slots.give_back(member, slots)
+
+    async def generate(self, prompt: list[int], options: Options) -> AsyncGenerator[Delta, None]:
+        """A request whose replica dies before its first token is given one more try."""
+        for last_try in (False, True):
+            begun = False
+            try:
+                async with (
+                    self._member(options.n, prompt) as member,
+                    aclosing(member.replica.generate(prompt, options)) as deltas,
+                ):
+                    async for delta in deltas:
+                        member.heard(0 if begun else len(prompt))
+                        begun = True
+                        yield delta
+                return
+            except ModelyardError as error:
+                if begun or last_try or not error.is_a(Code.ENGINE_FAILED):
+                    raise
 
     async def close(self) -> None:
         for task in (self._watcher, *self._warming.values()):
@@ -78,19 +97,36 @@ class Pool:
         self._slots.refuse_waiting(_stopped())
         await self._target.remove_replicas(self.launch.replica_set)
 
+    @asynccontextmanager
+    async def _member(self, slots: int, prompt: Sequence[int]) -> AsyncIterator[Member]:
+        if failure := self._failure():
+            raise failure
+        member = await self._slots.take(slots, prompt)
+        try:
+            yield member
+        except ModelyardError as error:
+            if error.is_a(Code.ENGINE_FAILED):
+                self._doubt(member)
+            raise
+        finally:
+            self._demand()  # so that idle time counts from the end of a reply
+            self._slots.give_back(member, slots)
+
     async def _watch(self) -> None:
-        await self._target.ensure_replicas(self.launch.replica_set, self._command, 1)
+        name = self.launch.replica_set
         while True:
-            state = await self._target.poll_replicas(self.launch.replica_set)
+            state = await self._target.poll_replicas(name)
             for death in state.deaths:
                 self._deaths = [*self._deaths[-_DEATHS_TO_GIVE_UP:], death]
                 self._news.extend(f"The replica {death}".splitlines())
             self._follow(state.addresses)
-            if self.is_ready:
+            await self._restart_stalled()
+            await self._scale(state.addresses)
+            if self.ready_count or not self.count:
                 self._last_ready = time.monotonic()
             elif failure := self._failure():
                 self._slots.refuse_waiting(failure)
-            await asyncio.sleep(0.25 if self.is_ready else 0.05)
+            await asyncio.sleep(0.05 if self.ready_count < self.count else 0.2)
 
     def _follow(self, addresses: list[Address]) -> None:
         for address in self._members.keys() - addresses:
@@ -105,14 +141,50 @@ class Pool:
         replica = self._connect(address)
         while True:
             with suppress(ModelyardError):
-                if await replica.is_up() and [d async for d in replica.generate([0], _WARM_UP)]:
-                    break
+                if await replica.is_up():
+                    started = time.monotonic()
+                    if [delta async for delta in replica.generate([0], _WARM_UP)]:
+                        break
             await asyncio.sleep(0.05)
         del self._warming[address]
         self._deaths.clear()
-        self._members[address] = Member(replica, self.launch.slots)
+        self._members[address] = Member(replica, self.launch.slots, time.monotonic() - started)
         self._slots.add(self._members[address])
         self._news.append("A replica is ready.")
+
+    async def _restart_stalled(self) -> None:
+        """Health is not asked: it can stay good while generation is stuck, and fail when busy."""
+        for address, member in list(self._members.items()):
+            if member.is_stalled(self._settings.replica_stall_seconds):
+                self._news.append("A replica made no tokens for too long, and is restarted.")
+                self._doubt(member)
+                await self._target.restart_replica(self.launch.replica_set, address)
+
+    async def _scale(self, addresses: list[Address]) -> None:
+        has_memory = self._free_memory() >= self.launch.memory_bytes
+        count = wanted_count(self.count, self.limits, self._demand(), has_memory=has_memory)
+        # The target takes the newest away, so that one gets no more work and goes once it is idle.
+        newest = self._members.get(addresses[-1]) if addresses else None
+        if newest and count >= self.count:
+            self._slots.add(newest)
+        if count < self.count:
+            if newest:
+                self._slots.remove(newest)
+            if len(addresses) < self.count or (newest and newest.busy):
+                return
+        if count != self.count:
+            if self.count:
+                self._news.append(f"Going from {self.count} replicas to {count}.")
+            self.count, self._last_all_needed = count, time.monotonic()
+            await self._target.ensure_replicas(self.launch.replica_set, self._command, count)
+
+    def _demand(self) -> Demand:
+        now, busy = time.monotonic(), sum(member.busy for member in self._members.values())
+        if not self.waiting or self.ready_count < self.count:
+            self._last_unqueued = now
+        if busy + self.waiting > (self.count - 1) * self.launch.slots:
+            self._last_all_needed = now
+        return Demand(self.load, now - self._last_unqueued, now - self._last_all_needed)
 
     def _doubt(self, member: Member) -> None:
         """A replica that failed a request gets no more until it has answered another warm-up."""
@@ -120,7 +192,8 @@ class Pool:
         self._members = {key: other for key, other in self._members.items() if other is not member}
 
     def _failure(self) -> ModelyardError | None:
-        if self.is_ready:
+        patience = self._settings.replica_start_seconds
+        if self.ready_count:
             return None
         if self._watcher.done():
             return _stopped()
@@ -128,8 +201,8 @@ class Pool:
             how, *lines = self._deaths[-1].splitlines()
             cause = next((line for line in lines if "error" in line.lower()), "".join(lines[-1:]))
             message = f"The engine keeps failing to start: it {how}. {cause:.300}".strip()
-        elif time.monotonic() - self._last_ready > self._start_seconds:
-            message = f"The engine was not ready within {self._start_seconds:g} seconds."
+        elif time.monotonic() - self._last_ready > patience:
+            message = f"The engine was not ready within {patience:g} seconds."
         else:
             return None
         return ModelyardError(Code.UNAVAILABLE, message, "`modelyard logs` has its last words.")

@@ -30,7 +30,7 @@ class Route:
     endpoint: Endpoint | None = None  # made on first use
 
     def is_open_to(self, caller: Caller) -> bool:
-        return self.cleared or caller.is_admin
+        return (self.cleared or caller.is_admin) and caller.may_call(self.release.partition(":")[0])
 
 
 class Router:

@@ -2,46 +2,41 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.engines.base import Replica
+from modelyard.serving.member import Member
 
-
-@dataclass(eq=False)
-class Member:
-    """A replica that is ready."""
-
-    replica: Replica
-    slots: int
-    busy: int = 0
+_WORTHWHILE_PREFIX = 64  # tokens
 
 
 @dataclass(eq=False)
 class _Waiter:
     count: int
+    prompt: Sequence[int]
     turn: asyncio.Future[Member]
 
 
 class Slots:
-    def __init__(self, queue_limit: int) -> None:
+    def __init__(self, queue_per_replica: int) -> None:
         self.members: list[Member] = []
         self.running = 0
-        self._queue_limit = queue_limit
+        self._queue_per_replica = queue_per_replica
         self._queue: deque[_Waiter] = deque()
 
     @property
     def waiting(self) -> int:
         return len(self._queue)
 
-    async def take(self, count: int) -> Member:
-        if len(self._queue) >= self._queue_limit:
+    async def take(self, count: int, prompt: Sequence[int] = ()) -> Member:
+        if len(self._queue) >= self._queue_per_replica * max(len(self.members), 1):
             raise ModelyardError(
                 Code.OVERLOADED,
                 f"The model is busy: {len(self._queue)} requests are already waiting.",
                 "Try again shortly.",
             )
-        waiter = _Waiter(count, asyncio.get_running_loop().create_future())
+        waiter = _Waiter(count, prompt, asyncio.get_running_loop().create_future())
         self._queue.append(waiter)
         self._dispatch()
         try:
@@ -60,8 +55,9 @@ class Slots:
         self._dispatch()
 
     def add(self, member: Member) -> None:
-        self.members.append(member)
-        self._dispatch()
+        if member not in self.members:
+            self.members.append(member)
+            self._dispatch()
 
     def remove(self, member: Member) -> None:
         if member in self.members:
@@ -74,13 +70,23 @@ class Slots:
 
     def _dispatch(self) -> None:
         """Strictly in order, so that a request for many slots is never starved."""
-        while self._queue and self.members:
+        while self._queue:
             waiter = self._queue[0]
-            member = min(self.members, key=lambda member: member.busy)
             if not waiter.turn.cancelled():
-                if member.busy + waiter.count > member.slots:
+                free = [m for m in self.members if m.busy + waiter.count <= m.slots]
+                if not free:
                     return
-                member.busy += waiter.count
+                member = _choose(free, waiter.prompt)
+                member.begin(waiter.count, waiter.prompt)
                 self.running += 1
                 waiter.turn.set_result(member)
             self._queue.popleft()
+
+
+def _choose(free: list[Member], prompt: Sequence[int]) -> Member:
+    """The replica that has read most of the prompt already; among near equals, the least busy."""
+    if len(free) == 1:
+        return free[0]
+    known = {member: member.known_prefix(prompt) for member in free}
+    best = [member for member in free if known[member] > max(known.values()) - _WORTHWHILE_PREFIX]
+    return min(best, key=lambda member: member.busy)

@@ -21,7 +21,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 from modelyard.domain.artifact import Manifest
 from modelyard.domain.checkpoint import Candidate, Inputs
 from modelyard.domain.evidence import Evidence
-from modelyard.domain.keys import Role
+from modelyard.domain.keys import Role, Usage
 from modelyard.domain.launch import Launch
 from modelyard.domain.policy import Policy
 from modelyard.domain.release import Problem
@@ -204,6 +204,17 @@ class KeyRow(Row):
     role: Mapped[Role] = mapped_column(_word(Role))
     created_at: Mapped[datetime] = mapped_column(default=now)
     revoked_at: Mapped[datetime | None]
+    models: Mapped[list[str] | None] = mapped_column(Document(list[str]))
+    requests_per_minute: Mapped[int | None]
+
+
+class UsageRow(Row):
+    """Apart from its key, so that counting does not make the gateway load its keys again."""
+
+    __tablename__ = "usage"
+
+    key: Mapped[str] = mapped_column(ForeignKey("keys.name"), primary_key=True)
+    usage: Mapped[Usage] = mapped_column(Document(Usage))
 
 
 class LeaseRow(Row):

@@ -50,6 +50,11 @@ class LocalTarget:
             [replicas.deaths.popleft() for _ in range(len(replicas.deaths))],
         )
 
+    async def restart_replica(self, name: str, address: Address) -> None:
+        for replica in self._sets.get(name, _Set()).running:
+            if replica.address == address:
+                replica.address = None  # which its supervisor takes as the word to end it
+
     async def remove_replicas(self, name: str) -> None:
         if replicas := self._sets.pop(name, None):
             await replicas.shrink(0)
@@ -102,7 +107,7 @@ class _Replica:
         # An engine needs no credentials, and takes its settings from the launch alone.
         child = Child(argv, _environment("MODELYARD_", "HF_", "HUGGING", "AWS_", "LLAMA_") | env)
         self.address = Address(f"http://127.0.0.1:{port}", key)
-        while not child.wait(0.05) and not self._stopping.is_set():
+        while not child.wait(0.05) and self.address and not self._stopping.is_set():
             pass
         self.address = None
         if child.exit_status is not None:

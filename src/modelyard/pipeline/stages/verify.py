@@ -81,7 +81,9 @@ async def _ask_original(
     run: Run, original: Checkpoint, question: Question, progress: Progress
 ) -> Answer:
     weights = sum(file.bytes for part in original.parts for file in part.files)
-    replicas = sum(pool.launch.memory_bytes for pool in run.services.fleet.pools.values())
+    replicas = sum(
+        pool.count * pool.launch.memory_bytes for pool in run.services.fleet.pools.values()
+    )
     spare = min(run.services.settings.memory_bytes - replicas, machine.free_memory())
     is_short = weights + _TORCH_BYTES > spare
     if is_short:

@@ -28,11 +28,10 @@ class Reply(ABC):
     def __init__(self, model: str, prompts: list[Prepared], *, logprobs: bool) -> None:
         id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._head = {"id": id, "created": int(time.time()), "model": model, **truncation(prompts)}
-        self._prompt_tokens, self._completion_tokens = sum(len(p.ids) for p in prompts), 0
+        self.prompt_tokens, self.completion_tokens = sum(len(p.ids) for p in prompts), 0
         self._with_logprobs = logprobs
 
     def whole(self, replies: list[Delta]) -> Json:
-        self._completion_tokens = sum(reply.count for reply in replies)
         choices = [self._choice(reply, self._whole_content(reply)) for reply in replies]
         return {
             **self._head,
@@ -42,7 +41,6 @@ class Reply(ABC):
         }
 
     def chunk(self, delta: Delta) -> Json | None:
-        self._completion_tokens += delta.count
         if not (
             delta.text or delta.reasoning or delta.finish or (self._with_logprobs and delta.tokens)
         ):
@@ -55,9 +53,9 @@ class Reply(ABC):
 
     def _usage(self) -> Json:
         return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
         }
 
     def _choice(self, delta: Delta, content: Json) -> Json:

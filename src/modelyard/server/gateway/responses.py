@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from modelyard.domain.errors import ModelyardError
 from modelyard.domain.generation import Delta
 from modelyard.server.errors import error_body, error_response
+from modelyard.server.exchange import Exchange
 from modelyard.server.gateway.replies import Json, Reply
 
 RELEASE_HEADER = "x-modelyard-release"
@@ -21,7 +22,7 @@ class Generated(Response):
 
     def __init__(
         self,
-        release: str,
+        exchange: Exchange,
         deltas: AsyncGenerator[Delta, None],
         reply: Reply,
         *,
@@ -29,7 +30,7 @@ class Generated(Response):
         include_usage: bool,
     ) -> None:
         self.background = None
-        self._release, self._deltas, self._reply = release, deltas, reply
+        self._exchange, self._deltas, self._reply = exchange, self._counted(deltas), reply
         self._stream, self._include_usage = stream, include_usage
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -44,6 +45,13 @@ class Generated(Response):
         finally:
             leaving.cancel()
 
+    async def _counted(self, deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[Delta, None]:
+        async with aclosing(deltas):
+            async for delta in deltas:
+                self._reply.completion_tokens += delta.count
+                self._exchange.generated(self._reply.prompt_tokens, self._reply.completion_tokens)
+                yield delta
+
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._deltas):
             try:
@@ -51,8 +59,9 @@ class Generated(Response):
                     return await self._send_events(await anext(self._deltas), send)
                 response = Response(to_json(await self._whole()), media_type="application/json")
             except ModelyardError as error:
+                self._exchange.error = error.code
                 response = error_response(error, scope["path"])
-        response.headers[RELEASE_HEADER] = self._release
+        response.headers[RELEASE_HEADER] = self._exchange.release
         return await response(scope, receive, send)
 
     async def _whole(self) -> Json:
@@ -71,7 +80,7 @@ class Generated(Response):
             "content-type": "text/event-stream; charset=utf-8",
             "cache-control": "no-cache",
             "x-accel-buffering": "no",
-            RELEASE_HEADER: self._release,
+            RELEASE_HEADER: self._exchange.release,
         }
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw})
@@ -82,6 +91,7 @@ class Generated(Response):
                 await event(self._reply.chunk(delta))
             await event(self._reply.usage_chunk() if self._include_usage else None)
         except ModelyardError as error:  # a client takes a clean close for success
+            self._exchange.error = error.code
             await event(error_body(error, for_openai=True))
             end = b""
         await send({"type": "http.response.body", "body": end})

@@ -9,9 +9,11 @@ from pydantic import BaseModel
 
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.generation import Delta
+from modelyard.server.exchange import Exchange
 from modelyard.server.gateway.replies import ChatReply, CompletionReply, Json, Reply, truncation
 from modelyard.server.gateway.requests import ChatRequest, CompletionRequest, GenerationRequest
 from modelyard.server.gateway.responses import RELEASE_HEADER, Generated
+from modelyard.serving.endpoint import Endpoint
 from modelyard.serving.router import Route, Router
 
 router = APIRouter(prefix="/v1")
@@ -27,22 +29,29 @@ def _router(request: Request) -> Router:
     return request.app.state.services.router  # type: ignore[no-any-return]
 
 
+async def _admit(request: Request, model: str) -> tuple[Exchange, Endpoint]:
+    exchange: Exchange = request.scope["exchange"]
+    exchange.release, endpoint = await _router(request).resolve(model, request.user)
+    request.app.state.services.quotas.admit(request.user)
+    return exchange, endpoint
+
+
 @router.post("/chat/completions", openapi_extra=_takes(ChatRequest))
 async def create_chat_completion(request: Request) -> Response:
     asked = ChatRequest.parse(await request.body())
-    release, endpoint = await _router(request).resolve(asked.model, request.user)
+    exchange, endpoint = await _admit(request, asked.model)
     prompt, options = await endpoint.prepare(*asked.chat()), asked.options()
     reply = ChatReply(asked.model, [prompt], logprobs=options.logprobs is not None)
-    return _generated(asked, release, endpoint.stream(prompt, options), reply)
+    return _generated(asked, exchange, endpoint.stream(prompt, options), reply)
 
 
 @router.post("/chat/completions/render", openapi_extra=_takes(ChatRequest))
 async def render_chat(request: Request, response: Response) -> Json:
     """The exact prompt that the same request to `/v1/chat/completions` would give the engine."""
     asked = ChatRequest.parse(await request.body())
-    release, endpoint = await _router(request).resolve(asked.model, request.user)
+    exchange, endpoint = await _admit(request, asked.model)
     prompt = await endpoint.prepare(*asked.chat())
-    response.headers[RELEASE_HEADER] = release
+    response.headers[RELEASE_HEADER] = exchange.release
     text = endpoint.prompter.shown(prompt.messages or [], prompt.tools)
     return {"prompt": text, "token_ids": prompt.ids, **truncation([prompt])}
 
@@ -50,7 +59,7 @@ async def render_chat(request: Request, response: Response) -> Json:
 @router.post("/completions", openapi_extra=_takes(CompletionRequest))
 async def create_completion(request: Request) -> Response:
     asked = CompletionRequest.parse(await request.body())
-    release, endpoint = await _router(request).resolve(asked.model, request.user)
+    exchange, endpoint = await _admit(request, asked.model)
     given, options = asked.prompts(), asked.options()
     prompts = [await endpoint.prepare(prompt) for prompt in given]
 
@@ -67,7 +76,7 @@ async def create_completion(request: Request) -> Response:
                     yield delta
 
     reply = CompletionReply(asked.model, prompts, logprobs=options.logprobs is not None)
-    return _generated(asked, release, deltas(), reply)
+    return _generated(asked, exchange, deltas(), reply)
 
 
 @router.get("/models")
@@ -98,7 +107,7 @@ def _model(name: str, route: Route) -> Json:
 
 
 def _generated(
-    asked: GenerationRequest, release: str, deltas: AsyncGenerator[Delta, None], reply: Reply
+    asked: GenerationRequest, exchange: Exchange, deltas: AsyncGenerator[Delta, None], reply: Reply
 ) -> Generated:
     usage = bool(asked.stream_options and asked.stream_options.include_usage)
-    return Generated(release, deltas, reply, stream=bool(asked.stream), include_usage=usage)
+    return Generated(exchange, deltas, reply, stream=bool(asked.stream), include_usage=usage)

@@ -1,0 +1,53 @@
+"""Prometheus metrics, in a registry of this server's own."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from modelyard.domain.keys import Usage
+from modelyard.serving.fleet import Fleet
+
+_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128, 256)
+
+
+class Metrics:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, self._registry = fleet, CollectorRegistry()
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(
+                name, meaning, ["release", *labels], "modelyard", registry=self._registry
+            )
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(
+                name, meaning, ["release"], "modelyard", registry=self._registry, buckets=_SECONDS
+            )
+
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(name, meaning, ["replica_set"], "modelyard", registry=self._registry)
+
+        self._requests = counter("requests", "Inference requests, by how they ended.", "outcome")
+        self._prompt_tokens = counter("prompt_tokens", "Tokens read.")
+        self._completion_tokens = counter("completion_tokens", "Tokens made.")
+        self._first_token = histogram("first_token_seconds", "From arrival to the first token.")
+        self._duration = histogram("request_seconds", "From arrival to the last token.")
+        self._waiting = gauge("waiting_requests", "Requests in the queue.")
+        self._running = gauge("running_requests", "Requests that have a slot.")
+        self._ready = gauge("ready_replicas", "Replicas that take requests.")
+
+    def ended(self, release: str, outcome: str) -> None:
+        self._requests.labels(release, outcome).inc()
+
+    def served(self, release: str, usage: Usage, first_token: float, seconds: float) -> None:
+        self._prompt_tokens.labels(release).inc(usage.prompt_tokens)
+        self._completion_tokens.labels(release).inc(usage.completion_tokens)
+        self._first_token.labels(release).observe(first_token)
+        self._duration.labels(release).observe(seconds)
+
+    def page(self) -> bytes:
+        for gauge in (self._waiting, self._running, self._ready):
+            gauge.clear()
+        for name, pool in self._fleet.pools.items():
+            self._waiting.labels(name).set(pool.waiting)
+            self._running.labels(name).set(pool.load - pool.waiting)
+            self._ready.labels(name).set(pool.ready_count)
+        return generate_latest(self._registry)

@@ -1,0 +1,17 @@
+"""A key's allowed models, rate limit and usage."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0002"
+down_revision = "0001"
+
+
+def upgrade() -> None:
+    op.add_column("keys", sa.Column("models", sa.JSON))
+    op.add_column("keys", sa.Column("requests_per_minute", sa.Integer))
+    op.create_table(
+        "usage",
+        sa.Column("key", sa.Text, sa.ForeignKey("keys.name"), primary_key=True),
+        sa.Column("usage", sa.JSON, nullable=False),
+    )

@@ -1,0 +1,155 @@
+"""Replicas that come and go, keys with limits, and what the metrics show."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from modelyard.domain.spec import Replicas
+from modelyard.serving.scaling import Demand, wanted_count
+from tests.support.fake_engine import FakeEngine
+from tests.support.servers import HELLO, UNCHECKED, engines_of, eventually, running
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    return FakeEngine(tmp_path_factory.mktemp("load") / "fake")
+
+
+@pytest.fixture(scope="module")
+def server(engine):
+    # Memory for two tiny replicas, and not for three.
+    settings = {"llama_server": engine.program, "replica_stall_seconds": 8, "memory_gb": 0.7}
+    with running(engine.folder.parent / "home", **settings) as yard:
+        yield yard
+
+
+@pytest.fixture
+def release(engine, server, tiny, name):
+    (engine.folder / "requests").unlink(missing_ok=True)
+    yield lambda **keys: server.client.release(tiny(), name=name, slots=1, checks=UNCHECKED, **keys)
+    engine.behave()
+    server.client.teardown(name)
+    eventually(lambda: not engines_of(engine.folder))
+
+
+def metric(server, name, **labels):
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    samples = (sample for family in families for sample in family.samples)
+    return sum(
+        s.value
+        for s in samples
+        if s.name == f"modelyard_{name}" and labels.items() <= s.labels.items()
+    )
+
+
+@pytest.mark.parametrize(
+    ("count", "least", "demand", "has_memory", "wanted"),
+    [
+        (0, 0, Demand(0, 0, 999), True, 0),
+        (0, 0, Demand(1, 0, 0), False, 1),
+        (1, 2, Demand(0, 0, 999), True, 2),
+        (1, 1, Demand(9, 1, 0), True, 1),
+        (1, 1, Demand(9, 3, 0), True, 2),
+        (1, 1, Demand(9, 3, 0), False, 1),
+        (3, 1, Demand(9, 3, 0), True, 3),
+        (2, 1, Demand(1, 0, 59), True, 2),
+        (2, 1, Demand(1, 0, 60), True, 1),
+        (1, 1, Demand(0, 0, 999), True, 1),
+    ],
+)
+def test_the_count_follows_demand_within_its_limits(count, least, demand, has_memory, wanted):
+    limits = Replicas(min=least, max=3, idle_seconds=60)
+
+    assert wanted_count(count, limits, demand, has_memory=has_memory) == wanted
+
+
+def test_a_queue_brings_as_many_replicas_as_fit_and_quiet_takes_them_away(
+    engine, server, release, name
+):
+    release(replicas={"max": 4, "idle_seconds": 0.5})
+    engine.behave(token_delay=0.1)
+
+    with ThreadPoolExecutor(14) as pool:
+        replies = [pool.submit(server.ask, name, max_tokens=10) for _ in range(14)]
+        eventually(lambda: metric(server, "ready_replicas") == 2)
+        assert metric(server, "waiting_requests") > 0
+
+    assert [reply.result().usage.completion_tokens for reply in replies] == [10] * 14
+    assert eventually(lambda: len(engines_of(engine.folder)) == 1)
+    changes = eventually(
+        lambda: [line.text for line in server.client.logs(name) if "Going" in line.text][1:]
+    )
+    assert changes == ["Going from 2 replicas to 1."]
+
+
+def test_an_idle_model_unloads_and_comes_back_for_a_reply_longer_than_its_idle_time(
+    engine, server, release, name
+):
+    release(replicas={"min": 0, "idle_seconds": 0.3})
+    assert eventually(lambda: not engines_of(engine.folder))
+    engine.behave(start_delay=0.7, token_delay=0.1)
+
+    assert server.ask(name, max_tokens=12).usage.completion_tokens == 12
+    assert len(engine.events("requests")) == 1
+    assert eventually(lambda: not engines_of(engine.folder))
+
+
+def test_a_replica_that_answers_health_but_makes_no_tokens_is_restarted(
+    engine, server, release, name
+):
+    release()
+    (stuck,) = engines_of(engine.folder)
+    engine.behave(hold=2)
+
+    with pytest.raises(openai.APIError, match="The engine"):
+        list(server.ask(name, stream=True))
+    engine.behave()
+
+    assert server.ask(name).usage.completion_tokens == 8
+    assert stuck not in engines_of(engine.folder)
+    assert metric(server, "requests_total", release=f"{name}:v1", outcome="engine_failed") == 1
+
+
+def test_a_key_is_held_to_its_models_and_its_rate_and_its_use_is_counted(server, release, name):
+    id = release().id
+    elsewhere = server.openai_for(
+        server.run("keys", "create", "elsewhere", "--model", "other").stdout.strip()
+    )
+    limited = server.openai_for(
+        server.client.create_key(name, models=[name], requests_per_minute=2).key
+    )
+
+    replies = [
+        limited.chat.completions.create(model=model, messages=HELLO, max_tokens=3)
+        for model in (name, id)
+    ]
+
+    with pytest.raises(openai.RateLimitError) as refusal:
+        limited.chat.completions.create(model=name, messages=HELLO)
+    assert 1 < int(refusal.value.response.headers["Retry-After"]) <= 30
+    with pytest.raises(openai.NotFoundError):
+        elsewhere.chat.completions.create(model=id, messages=HELLO)
+    assert list(elsewhere.models.list()) == []
+    read = sum(reply.usage.prompt_tokens for reply in replies)
+    (usage,) = (key.usage for key in server.client.list_keys() if key.name == name)
+    assert dict(usage) == {"requests": 2, "prompt_tokens": read, "completion_tokens": 6}
+    assert metric(server, "prompt_tokens_total", release=id) == read
+    assert metric(server, "first_token_seconds_count", release=id) == 2
+    assert metric(server, "requests_total", release=id, outcome="rate_limit_exceeded") == 1
+
+
+def test_stopping_the_server_lets_requests_in_flight_finish(fake, tiny, tmp_path):
+    with (
+        ThreadPoolExecutor() as pool,
+        running(tmp_path / "home", llama_server=fake.program) as yard,
+    ):
+        yard.client.release(tiny(), name="a", checks=UNCHECKED)
+        fake.behave(token_delay=0.1)
+        reply = pool.submit(yard.ask, "a", max_tokens=15)
+        eventually(lambda: fake.events("requests"))
+
+    assert reply.result().usage.completion_tokens == 15
+    with running(tmp_path / "home", llama_server=fake.program) as yard:
+        assert yard.client.list_keys()[0].usage.completion_tokens == 15
