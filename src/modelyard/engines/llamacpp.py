@@ -24,6 +24,8 @@ from modelyard.settings import Settings
 _FIXED_FLAGS = (
     "--no-webui --offline --fit off --cache-ram 0 --swa-full --no-jinja --chat-template chatml"
 )
+# A grammar that reads nothing. By default some builds fail a reply that is not valid UTF-8.
+_NO_PARSER = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
 
 
 class LlamaCpp:
@@ -137,6 +139,7 @@ class LlamaCppReplica:
             "seed": -1 if sampling.seed is None else sampling.seed % (2**31 - 1),
             "logit_bias": list(options.logit_bias.items()),
             "ignore_eos": options.ignore_eos,
+            "chat_parser": _NO_PARSER,
             "response_fields": [
                 *("index", "stop", "stop_type", "tokens_predicted"),
                 *("content", "tokens", "completion_probabilities") * options.every_token,

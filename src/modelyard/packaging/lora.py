@@ -24,6 +24,8 @@ def merge(
     merged = dict(base)
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in changes.items():
+        if ".original_module." in name:  # peft's copy of what a module trained in full replaces
+            continue
         if part := _PART.fullmatch(name):
             modules[part[1]][part[2]] = tensor
         elif (whole := re.sub(r"\.(base_layer|modules_to_save)\b", "", name)) in base:
