@@ -5,8 +5,15 @@ import pytest
 from modelyard.domain.telemetry import NO_TELEMETRY
 
 os.environ.update(NO_TELEMETRY)
+# Tests run side by side, where threads that spin while they wait would starve each other.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 pytest_plugins = ["tests.support.fixtures"]
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that the workers end together."""
+    items.sort(key=lambda item: item.path.parent.name not in ("real", "pipeline"))
 
 
 @pytest.hookimpl(wrapper=True)

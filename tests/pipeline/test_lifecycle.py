@@ -113,15 +113,14 @@ def test_a_cancel_ends_the_job_and_the_replica_and_a_retry_keeps_finished_stages
 ):
     edit_json(checkpoint / "config.json", rms_norm_eps=3e-6)
     id = yard.client.release(checkpoint, name=name, wait=False).id
-    eventually(lambda: processes_naming("score.in.json"))
+    work = yard.home / "artifacts" / "work"
+    eventually(lambda: set(processes_naming(work)) & set(processes_naming("score.in.json")))
 
     cancelled = yard.client.cancel(id)
 
     assert (cancelled.status, statuses(cancelled)["verify"]) == ("cancelled", "cancelled")
     assert eventually(
-        lambda: (
-            not processes_naming("score.in.json") and not engines_of(cancelled.artifact.digest[7:])
-        )
+        lambda: not processes_naming(work) and not engines_of(cancelled.artifact.digest[7:])
     )
     retried = yard.client.wait(yard.client.retry(id).id)
     assert (retried.status, retried.stages[:3]) == ("deployed", cancelled.stages[:3])

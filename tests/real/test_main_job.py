@@ -93,32 +93,29 @@ def test_the_printed_snippets_work_as_pasted(first_run):
     assert python.strip()
 
 
-def test_a_second_run_reuses_the_release_which_outlasts_a_failed_one(home, first_run):
+def test_a_second_run_reuses_the_release_and_new_settings_reuse_its_work(home, first_run):
+    greedy = ["--set", "generation.temperature=0", "--set", "checks.stress.enabled=false"]
+
     with up(home) as printed:
-        failed = run(home, "release", SOURCE, "--quant", "q4_0", "--json")
-        run(
-            home,
-            "release",
-            SOURCE,
-            "--set",
-            "generation.temperature=0",
-            "--set",
-            "checks.stress.enabled=false",
-            "--name",
-            "greedy",
-        )
-        answers = [
-            run(home, "chat", name, "What is the capital of France?", "--json").json
-            for name in (MODEL, "greedy")
-        ]
+        second = run(home, "release", SOURCE, "--name", "greedy", *greedy, "--json").json
+        answer = run(home, "chat", "greedy", "What is the capital of France?").stdout
 
     assert f"{MODEL}:v1 is deployed" in printed
     assert "running" not in printed
+    assert [stage["status"] for stage in second["stages"][:4]] == ["skipped"] * 4
+    assert "Paris" in answer
+
+
+@pytest.mark.slow
+def test_four_bits_fail_with_a_remedy_while_the_earlier_release_serves(home, first_run):
+    with up(home):
+        failed = run(home, "release", SOURCE, "--quant", "q4_0", "--json")
+        answer = run(home, "chat", MODEL, "Hello", "--max-tokens", "5", "--json").json
+
     assert (failed.returncode, failed.json["status"]) == (1, "failed")
     assert 0.1 < failed.json["checks"]["fidelity"]["metrics"]["kl"] < 0.5
     assert "--quant q8_0" in failed.stderr
-    assert answers[0]["release"] == f"{MODEL}:v1"
-    assert "Paris" in answers[1]["messages"][-1]["content"]
+    assert answer["release"] == f"{MODEL}:v1"
 
 
 @pytest.mark.slow

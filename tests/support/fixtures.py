@@ -6,6 +6,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from modelyard import ModelyardError
 from modelyard.packaging.requantize import install_quantizer
@@ -62,11 +63,13 @@ def fake(tmp_path):
 def llama_cpp():
     """The folder of conda-forge's llama.cpp programs, installed the way that the product does."""
     tools = ROOT / ".tools"
-    if not (tools / "bin" / "llama-quantize").exists():
-        try:
-            asyncio.run(install_quantizer(tools))
-        except ModelyardError as error:
-            pytest.skip(error.message)
+    tools.mkdir(exist_ok=True)
+    try:
+        with FileLock(tools / "lock"):
+            if not (tools / "bin" / "llama-quantize").exists():
+                asyncio.run(install_quantizer(tools))
+    except ModelyardError as error:
+        pytest.skip(error.message)
     return tools / "bin"
 
 

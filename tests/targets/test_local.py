@@ -29,7 +29,9 @@ async def target():
 
 
 async def test_a_job_starts_once_and_gives_its_progress_log_and_status(target):
-    job = python("""print('{"progress": 0.5, "detail": "half"}'); print('a word'); raise SystemExit(7)""")
+    job = python(
+        """print('{"progress": 0.5, "detail": "half"}'); print('a word'); raise SystemExit(7)"""
+    )
     steps, lines = [], []
 
     await target.start_job("job", job)

@@ -20,4 +20,5 @@ def run(order: Package, place: Place, progress: Progress) -> Contents:
     if checkpoint.form != "gguf":
         return convert(view, order.quant, folder, progress, order.quantizer)
     parts = [view.folder / file.name for file in checkpoint.files]
-    return adopt(parts, original and fetch(original, place.work, store, fetching), folder, progress)
+    beside = fetch(original, place.work, store, fetching) if original else None
+    return adopt(parts, beside, folder, progress)

@@ -47,9 +47,8 @@ def _tokenizers(folder: Path) -> tuple[Any, Any]:
         only = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         return only, only
     by_class = by_file = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    with suppress(
-        Exception
-    ):  # its class may be the checkpoint's own code, and only a warning needs it
+    # Its class may be the checkpoint's own code, and only a warning needs it.
+    with suppress(Exception):
         by_class = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     return by_class, by_file
 

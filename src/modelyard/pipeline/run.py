@@ -72,7 +72,11 @@ class Run:
         return result
 
     async def set(self, **columns: Any) -> None:
-        await self.save(lambda _, row: [setattr(row, *column) for column in columns.items()])
+        def change(session: Session, row: ReleaseRow) -> None:
+            for name, value in columns.items():
+                setattr(row, name, value)
+
+        await self.save(change)
 
     def progress(self, share: float, detail: str) -> None:
         self._step = share, detail

@@ -58,8 +58,9 @@ async def _run_stage(run: Run, name: str, position: int) -> None:
         move(row, Status.FAILED, f"{name}: {error.message}")
 
     run.stage = name
-    run.log("Started.")
     await run.save(lambda _, row: mark(row, StageStatus.RUNNING))
+    run.log("Started.")
+    await run.flush()
     outcome = await _outcome_of(run, name)
     run.log(outcome.reason if isinstance(outcome, Rewind | Skipped) else str(outcome))
     await run.flush()  # first, so that whoever sees the stage end has its whole log

@@ -53,7 +53,7 @@ def _llama3(text: str) -> list[Any]:
 
 def _mistral(text: str) -> list[Any]:
     """A list of calls; or, from its version 11 tokenizer on, each name before its arguments."""
-    calls = []
+    calls: list[Any] = []
     for lead, value in _values(text, r"\s*\[TOOL_CALLS\]\s*(?:([\w.-]+)(?:\[ARGS\])?\s*)?"):
         calls += [{"name": lead[1], "arguments": value}] if lead[1] else value
     return calls

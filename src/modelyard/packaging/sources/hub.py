@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple, Self
 
 import huggingface_hub as hub
 from huggingface_hub.errors import CacheNotFound
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from modelyard.domain.checkpoint import SHA256, File
 from modelyard.domain.errors import Code, ModelyardError
@@ -135,7 +135,7 @@ class _RemoteFile(io.RawIOBase):
         with hub.get_session().stream(
             "GET", self._url, headers=headers, timeout=TIMEOUT, follow_redirects=True
         ) as response:
-            hf_raise_for_status(response)
+            hub.hf_raise_for_status(response)
             skip = 0 if response.status_code == 206 else self._position  # a mirror without ranges
             data = bytearray()
             for chunk in response.iter_bytes():

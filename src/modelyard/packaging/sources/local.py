@@ -13,9 +13,8 @@ from modelyard.storage.uploads import Uploads
 
 
 class FolderSource(Source):
-    origin = "folder"
-
     def __init__(self, path: Path, quant: str | None, checksums: Checksums) -> None:
+        self.origin = "folder"
         self._folder, self.layout = locate(path, quant)
         self.location = str(self._folder)
         self._checksums = checksums
