@@ -43,6 +43,8 @@ def read_toml(file: Path) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         if any(quote in text for quote in "“”‘’"):
             hint = "It has curly quotes; use straight ones."
+        elif "```" in text:
+            hint = "It has a Markdown fence; remove the lines of backticks."
         elif "\u00a0" in text:
             hint = "It has non-breaking spaces; use plain ones."
         elif "\\" in text:

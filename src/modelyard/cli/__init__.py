@@ -1,5 +1,6 @@
 """The `modelyard` command."""
 
+import io
 import os
 import signal
 import sys
@@ -13,6 +14,8 @@ from modelyard.domain.telemetry import NO_TELEMETRY
 def main() -> None:
     os.environ.update(NO_TELEMETRY)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its faults are told in our own words
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a reply may hold what the locale cannot
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that both stop a server cleanly
     try:
         app(prog_name="modelyard")

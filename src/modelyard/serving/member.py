@@ -25,6 +25,10 @@ class Member:
             self._prompts.remove(earlier)  # the same conversation, which takes the same slot
         self._prompts.append(prompt)
 
+    def expect_silence(self, tokens: int) -> None:
+        """For a reply that comes whole, at its end."""
+        self._unread += tokens
+
     def heard(self, tokens_read: int = 0) -> None:
         """It has made a token, or at least is done with a prompt."""
         self._heard, self._unread = time.monotonic(), max(self._unread - tokens_read, 0)

@@ -81,6 +81,8 @@ class Pool:
                     self._member(options.n, prompt) as member,
                     aclosing(member.replica.generate(prompt, options)) as deltas,
                 ):
+                    if options.every_token:
+                        member.expect_silence(options.sampling.max_tokens or 0)
                     async for delta in deltas:
                         member.heard(0 if begun else len(prompt))
                         begun = True
