@@ -1,6 +1,6 @@
 """Packaging to q8_0 beside llama.cpp's own converter: whole processes, interleaved, in one run.
 
-Usage: python -m benchmarks.packaging_speed [--rounds N] [360M] [1.5B] [3B]
+Usage: python -m benchmarks.packaging_speed [--rounds N] [360M] [3B]
 """
 
 import argparse
@@ -71,7 +71,7 @@ def compare(checkpoint: Path, baseline: Path, out: Path, rounds: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["360M", "1.5B", "3B"])
+    parser.add_argument("models", nargs="*", default=["360M", "3B"])
     parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:

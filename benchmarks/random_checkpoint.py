@@ -11,8 +11,8 @@ from huggingface_hub import hf_hub_download
 from modelyard.packaging.architectures import architecture_of
 
 TOKENIZER_OF = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Width, feed-forward width, layers and heads: Llama 3.2 3B's, half its depth, and Mistral 7B's.
-SHAPES = {"1.5B": (3072, 8192, 14, 24), "3B": (3072, 8192, 28, 24), "7B": (4096, 14336, 32, 32)}
+# Width, feed-forward width, layers and heads: Llama 3.2 3B's, and Mistral 7B's.
+SHAPES = {"3B": (3072, 8192, 28, 24), "7B": (4096, 14336, 32, 32)}
 _POOL = 1 << 24
 
 
