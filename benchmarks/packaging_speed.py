@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -23,6 +24,7 @@ BASELINE = "convert-hf-to-gguf==0.1.1"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _OURS = """
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from modelyard.domain.progress import unreported
 from modelyard.packaging.package import convert
@@ -94,7 +96,9 @@ def main() -> None:
                 needed = ["*.json", "*.txt", "model.safetensors"]
                 checkpoint = Path(snapshot_download(REAL_MODEL, allow_patterns=needed))
             else:
-                checkpoint = write_checkpoint(model, scratch / "random")
+                # In another process, since children inherit this one's peak memory as their own.
+                with ProcessPoolExecutor(1) as pool:
+                    checkpoint = pool.submit(write_checkpoint, model, scratch / "random").result()
             row = compare(checkpoint, scratch / "baseline", scratch, flags.rounds)
             print(f"| {model} | {row} |", flush=True)
 

@@ -17,13 +17,14 @@ from tests.support.fixtures import ROOT
 from tests.support.servers import environment, modelyard, processes_naming
 
 SOURCE, MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "SmolLM2-135M-Instruct"
+QUICKLY = ("--set", "context=256")  # shorter prompts for the checks
 NO_KEY = {"MODELYARD_API_KEY": None}
 
 
 @contextmanager
-def up(home, program=(sys.executable, "-m", "modelyard")):
+def up(home, *options, program=(sys.executable, "-m", "modelyard")):
     """Gives what `up` printed, once it says that it is serving."""
-    argv, env = [*program, "up", SOURCE, "--port", "0"], environment(home, NO_KEY)
+    argv, env = [*program, "up", SOURCE, "--port", "0", *options], environment(home, NO_KEY)
     with subprocess.Popen(
         argv, env=env, cwd=home, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as process:
@@ -125,7 +126,7 @@ def test_a_wrong_rope_base_fails(home, tmp_path):
     )
     edit_json(copy / "config.json", rope_theta=10_000)
 
-    done = run(home, "release", copy, "--original", SOURCE, "--json")
+    done = run(home, "release", copy, "--original", SOURCE, *QUICKLY, "--json")
 
     assert (done.returncode, done.json["checks"]["fidelity"]["verdict"]) == (1, "failed")
 
@@ -137,7 +138,7 @@ def test_a_wrong_rope_base_fails(home, tmp_path):
     [("distilbert/distilgpt2", "completion"), ("HuggingFaceTB/SmolLM2-360M-Instruct", "chat")],
 )
 def test_other_real_models_are_released(source, task, home):
-    release = run(home, "release", source, "--json").json
+    release = run(home, "release", source, *QUICKLY, "--json").json
 
     assert (release["status"], release["task"], release["checks"]["fidelity"]["verdict"]) == (
         "deployed",
@@ -163,6 +164,8 @@ def test_an_installed_copy_runs_the_main_job(form, home, tmp_path):
     )
     (tmp_path / "home").mkdir()
 
-    with up(tmp_path / "home", [tmp_path / "env" / "bin" / "modelyard"]) as printed:
+    with up(
+        tmp_path / "home", *QUICKLY, program=[tmp_path / "env" / "bin" / "modelyard"]
+    ) as printed:
         assert all(pasted(printed))
     assert str(ROOT) not in printed

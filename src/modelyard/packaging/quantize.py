@@ -57,9 +57,12 @@ def _q8_0(rows: Floats) -> bytes:
     peaks = np.maximum.reduceat(magnitudes, np.arange(0, values.size, 32)).view(np.float32)
     scales = peaks / np.float32(127)
     with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
-        steps = values * np.repeat(np.where(scales == 0, np.float32(0), 1 / scales), 32)
+        steps = np.repeat(np.where(scales == 0, np.float32(0), 1 / scales), 32)
+        steps *= values
         # Halves round away from zero: add just under a half, with the value's sign, and truncate.
-        steps += ((values.view(np.int32) ^ magnitudes) | _UNDER_HALF).view(np.float32)
+        nudges = np.bitwise_xor(values.view(np.int32), magnitudes, out=magnitudes)
+        nudges |= _UNDER_HALF
+        steps += nudges.view(np.float32)
         blocks = np.empty(scales.size, [("scale", "<f2"), ("steps", "i1", 32)])
         blocks["scale"], blocks["steps"] = scales, steps.astype(np.int8).reshape(-1, 32)
     return blocks.tobytes()
