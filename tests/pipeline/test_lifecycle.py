@@ -119,9 +119,7 @@ def test_a_cancel_ends_the_job_and_the_replica_and_a_retry_keeps_finished_stages
     cancelled = yard.client.cancel(id)
 
     assert (cancelled.status, statuses(cancelled)["verify"]) == ("cancelled", "cancelled")
-    assert eventually(
-        lambda: not processes_naming(work) and not engines_of(cancelled.artifact.digest[7:])
-    )
+    assert eventually(lambda: not processes_naming(work) and not yard.engines(cancelled))
     retried = yard.client.wait(yard.client.retry(id).id)
     assert (retried.status, retried.stages[:3]) == ("deployed", cancelled.stages[:3])
     with pytest.raises(ModelyardError, match="no stage left to cancel"):

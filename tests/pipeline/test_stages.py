@@ -46,14 +46,14 @@ def test_a_release_passes_every_stage_and_keeps_its_evidence(yard, checkpoint, n
 
 def test_new_settings_skip_packaging_and_verifying_and_share_the_replica(yard, tiny, name):
     first = yard.client.release(tiny(), name=name)
-    (engine,) = engines_of(first.artifact.digest[7:])
+    (engine,) = yard.engines(first)
 
     second = yard.client.release(tiny(), name=name, generation={"temperature": 0})
 
     assert (second.id, second.live, yard.client.show(first.id).live) == (f"{name}:v2", True, False)
     assert [statuses(second)[stage] for stage in STAGES[:4]] == ["skipped"] * 4
     assert second.checks["fidelity"].metrics == first.checks["fidelity"].metrics
-    assert engines_of(first.artifact.digest[7:]) == [engine]
+    assert yard.engines(first) == [engine]
     assert yard.ask(name).choices[0].message == yard.ask(name).choices[0].message
 
 
@@ -86,7 +86,7 @@ def test_a_failed_release_cleans_up_keeps_its_evidence_and_leaves_the_live_one(y
     assert failed.checks["fidelity"].metrics["kl"] > 0.05
     assert "--quant q8_0" in failed.error.hint
     assert any("over the limit" in line.text for line in yard.client.logs(failed.id))
-    assert eventually(lambda: not engines_of(failed.artifact.digest[7:]))
+    assert eventually(lambda: not yard.engines(failed))
     assert yard.served_by(name) == live.id
 
 

@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from modelyard import ModelyardError
-from tests.support.servers import HELLO, UNCHECKED, engines_of, running, statuses
+from tests.support.servers import HELLO, UNCHECKED, running, statuses
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 WITH_TOOLS = (
@@ -31,7 +31,7 @@ def test_a_sweep_makes_releases_on_one_replica_and_none_goes_live(yard, tiny, na
     releases = done.json["releases"]
     assert [(r["status"], r["live"]) for r in releases] == [("deployed", False)] * 2
     assert ["One." in rendered(yard, r["id"])["prompt"] for r in releases] == [True, False]
-    assert len(engines_of(live.artifact.digest[7:])) == 1
+    assert len(yard.engines(live)) == 1
     assert yard.served_by(name) == live.id
 
 

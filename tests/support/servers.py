@@ -47,6 +47,10 @@ class Yard:
             .headers["x-modelyard-release"]
         )
 
+    def engines(self, release):
+        digest = release.artifact.digest.removeprefix("sha256:")
+        return engines_of(self.home / "artifacts" / "sha256" / digest)
+
     def run(self, *arguments, **options):
         return modelyard(*arguments, home=self.home, **options)
 
