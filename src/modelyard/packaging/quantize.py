@@ -49,7 +49,7 @@ def encode(rows: Floats, type: Type) -> bytes:
 def _q8_0(rows: Floats) -> bytes:
     """The bytes that `gguf.quants` gives, in a few passes where it makes a dozen.
 
-    This is the default type, and was most of the time that packaging took.
+    This is the default type, so it decides how long packaging takes.
     """
     values = np.ascontiguousarray(rows).reshape(-1)
     # Without its sign, a float's bits order as an integer's do, and integers compare faster.

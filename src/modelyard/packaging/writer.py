@@ -57,7 +57,7 @@ def write_gguf(
 def _encoded_blocks(entries: list[Entry]) -> Iterator[tuple[Entry, int, int, bytes]]:
     """Only a few blocks per thread exist at once, whatever the size of the model."""
     # glibc returns freed memory to the system until it has seen a block this large freed. Faulting
-    # the same pages in again for every block of rows took a third of the time.
+    # the same pages in again for every block of rows would take a third of the time.
     np.empty(30 << 20, np.uint8)
     threads = min(machine.cores(), _MAX_THREADS)
     running: deque[tuple[Entry, int, int, Future[bytes]]] = deque()
