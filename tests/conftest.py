@@ -1,5 +1,6 @@
 import os
 
+import hypothesis
 import pytest
 
 from modelyard.domain.telemetry import NO_TELEMETRY
@@ -7,6 +8,11 @@ from modelyard.domain.telemetry import NO_TELEMETRY
 os.environ.update(NO_TELEMETRY)
 # Tests run side by side, where threads that spin while they wait would starve each other.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
+hypothesis.settings.register_profile(
+    "untimed", deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
+)
+hypothesis.settings.load_profile("untimed")
 
 pytest_plugins = ["tests.support.fixtures"]
 

@@ -2,7 +2,7 @@ import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
@@ -32,7 +32,6 @@ def wide(name, folder):
     return checkpoints.write(name, folder, config=config, peaked=False)
 
 
-@settings(deadline=None)
 @given(
     arrays(
         np.float32,

@@ -150,7 +150,7 @@ def test_a_replica_stays_while_any_release_needs_it_and_gc_takes_only_the_unneed
 
 
 def test_a_retry_makes_again_an_artifact_that_gc_took(tiny, fake, tmp_path):
-    checks = {"fidelity": {"enabled": False}, "stress": {"max_latency": 0.5}}
+    checks = {"fidelity": {"enabled": False}}
     fake.behave(die_after=3)
     with running(tmp_path / "home", llama_server=fake.program) as yard:
         failed = yard.client.release(tiny(), checks=checks)

@@ -86,7 +86,7 @@ async def test_a_long_chat_keeps_its_system_message_and_its_cached_prefix_on_mos
     assert min(len(prompt.ids) for prompt in cut) > 1024 / 3
 
 
-@settings(max_examples=40, deadline=None)
+@settings(max_examples=40)
 @given(
     st.lists(st.tuples(st.sampled_from([user, bot]), st.integers(0, 90)), min_size=1, max_size=12)
 )
