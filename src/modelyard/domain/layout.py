@@ -72,6 +72,10 @@ def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
+def is_pickled(name: str) -> bool:
+    return name.endswith((".bin", ".pt", ".pth"))
+
+
 def is_weights(name: str) -> bool:
     """Whether a needed file holds tensors, and so may be large."""
     return not name.endswith((".json", ".jinja", ".txt", ".model"))

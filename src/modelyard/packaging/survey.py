@@ -7,7 +7,7 @@ from typing import Any
 
 from modelyard.domain.checkpoint import Checkpoint, Inputs, Shape
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.domain.layout import ADAPTER_CONFIG, CONFIG, has_tokenizer, is_weights
+from modelyard.domain.layout import ADAPTER_CONFIG, CONFIG, has_tokenizer, is_pickled, is_weights
 from modelyard.domain.spec import Spec
 from modelyard.domain.text import refuse_pointer
 from modelyard.folders import looks_like_path
@@ -149,7 +149,7 @@ def _check_start(source: Source, name: str) -> None:
         start = stream.read(64)
         refuse_pointer(start, name)
         stream.seek(0)
-        if name.endswith((".bin", ".pt", ".pth")):
+        if is_pickled(name):
             if len(start) < 64 or (start.startswith(b"PK") and not zipfile.is_zipfile(stream)):
                 actual = stream.seek(0, os.SEEK_END)
                 raise safetensors.cut_short(name, actual)

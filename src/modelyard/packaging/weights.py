@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from modelyard.domain.layout import ADAPTER_WEIGHTS, WEIGHTS
+from modelyard.domain.layout import ADAPTER_WEIGHTS, WEIGHTS, is_pickled
 from modelyard.folders import read_json
 from modelyard.packaging.safetensors import open_safetensors
 from modelyard.packaging.tensor import Tensor
@@ -31,7 +31,7 @@ def bare(name: str) -> str:
 
 
 def _open(file: Path) -> dict[str, Tensor]:
-    if file.suffix not in (".bin", ".pt", ".pth"):
+    if not is_pickled(file.name):
         return open_safetensors(file)
     from modelyard.packaging.pickled import open_pickled  # only this form needs torch
 

@@ -1,9 +1,9 @@
 """The quantizations that a release tries: one, or for `auto` all that fit, smallest first."""
 
-from collections.abc import Callable
+from sqlalchemy.orm import Session
 
 from modelyard import machine
-from modelyard.domain.artifact import Recipe
+from modelyard.domain.artifact import Manifest, Recipe
 from modelyard.domain.checkpoint import Candidate, Inputs
 from modelyard.domain.digest import digest_of
 from modelyard.domain.errors import Code, ModelyardError
@@ -16,6 +16,8 @@ from modelyard.packaging.sources.downloads import cache_folder
 from modelyard.packaging.sources.view import bytes_to_download
 from modelyard.pipeline import planning
 from modelyard.pipeline.services import Services
+from modelyard.storage import results
+from modelyard.storage.artifacts import ArtifactStore
 
 
 def recipe_for(quant: str) -> Recipe:
@@ -26,6 +28,12 @@ def recipe_key(inputs: Inputs, quant: str) -> str:
     """All that decides an artifact. A ready-made file takes its tokenizer from its original."""
     original = inputs.original.content if inputs.ready_made and inputs.original else None
     return digest_of(inputs.checkpoint.content, original, recipe_for(quant))
+
+
+def find_stored(session: Session, store: ArtifactStore, key: str) -> Manifest | None:
+    """The artifact that a recipe's key gave before, if it is still whole in the store."""
+    known = results.recall(session, Manifest, key)
+    return known if known and store.manifest(known.digest) else None
 
 
 def quants_for(spec: Spec, inputs: Inputs) -> list[str]:
@@ -41,7 +49,7 @@ def quants_for(spec: Spec, inputs: Inputs) -> list[str]:
 
 
 def plan_candidates(
-    services: Services, spec: Spec, inputs: Inputs, is_stored: Callable[[str], bool]
+    session: Session, services: Services, spec: Spec, inputs: Inputs
 ) -> list[Candidate]:
     """Those that cannot work here are skipped, with the reason. If none can, it is refused."""
     candidates, refusals = [], []
@@ -49,7 +57,7 @@ def plan_candidates(
         candidate = Candidate(quant=quant, bytes=planning.artifact_bytes(inputs, quant))
         try:
             planning.fit(spec, inputs.shape, candidate.bytes, services.settings.memory_bytes)
-            if not is_stored(quant):
+            if not find_stored(session, services.store, recipe_key(inputs, quant)):
                 _require_means(services, inputs, quant)
         except ModelyardError as error:
             refusals.append(error)

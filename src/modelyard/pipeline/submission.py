@@ -4,7 +4,6 @@ import asyncio
 
 from sqlalchemy.orm import Session
 
-from modelyard.domain.artifact import Manifest
 from modelyard.domain.checkpoint import Candidate, Inputs
 from modelyard.domain.digest import digest_of
 from modelyard.domain.errors import Code, ModelyardError
@@ -16,12 +15,11 @@ from modelyard.domain.status import ACTIVE, Status
 from modelyard.packaging.sources import Sources
 from modelyard.packaging.survey import survey
 from modelyard.pipeline import records
-from modelyard.pipeline.candidates import plan_candidates, recipe_key
+from modelyard.pipeline.candidates import plan_candidates
 from modelyard.pipeline.services import Services
 from modelyard.pipeline.stages import STAGES
 from modelyard.pipeline.status import note
 from modelyard.serving.template import ChatTemplate
-from modelyard.storage import results
 from modelyard.storage.tables import ModelRow, ReleaseRow, StageRow
 
 
@@ -35,13 +33,6 @@ async def submit(services: Services, submission: Submission, caller: Caller) -> 
     sources = Sources(services.store, submission.uploads, may_read_disk=caller.is_admin)
     inputs = await asyncio.to_thread(survey, spec, sources)
 
-    def plan(session: Session) -> list[Candidate]:
-        def is_stored(quant: str) -> bool:
-            known = results.recall(session, Manifest, recipe_key(inputs, quant))
-            return bool(known and services.store.manifest(known.digest))
-
-        return plan_candidates(services, spec, inputs, is_stored)
-
     def create(session: Session, spec: Spec) -> Release:
         checks = checks_for(session, spec, inputs)
         fingerprint = fingerprint_of(spec, checks, inputs)
@@ -50,7 +41,8 @@ async def submit(services: Services, submission: Submission, caller: Caller) -> 
         )
         row = session.scalar(same.order_by(ReleaseRow.id.desc()).limit(1))
         if not row:
-            row = _new_release(session, spec, checks, inputs, plan(session), caller)
+            candidates = plan_candidates(session, services, spec, inputs)
+            row = _new_release(session, spec, checks, inputs, candidates, caller)
         return records.shown(row)
 
     return await database.write(lambda session: [create(session, each) for each in specs])

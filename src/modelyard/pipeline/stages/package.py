@@ -34,5 +34,5 @@ def recipe_key(run: Run) -> str:
 
 
 async def stored_artifact(run: Run) -> Manifest | None:
-    known = await run.recall(Manifest, recipe_key(run))
-    return known if known and run.services.store.manifest(known.digest) else None
+    store, key = run.services.store, recipe_key(run)
+    return await run.services.database.read(lambda s: candidates.find_stored(s, store, key))
