@@ -1,5 +1,6 @@
 """What this machine has, as far as a container lets it be used."""
 
+import asyncio
 import math
 import os
 import platform
@@ -38,6 +39,19 @@ def cores() -> int:
     return count
 
 
+def instructions() -> list[str]:
+    """The processor's extensions, where the system tells."""
+    return _cpu_info("flags").split()
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
 def free_memory() -> int:
     """Bytes that could be taken now, counting the page cache as free."""
     free = int(psutil.virtual_memory().available)
@@ -74,8 +88,12 @@ def _memory_limit() -> int:
 
 
 def _processor() -> str:
+    return _cpu_info("model name") or platform.processor() or platform.machine()
+
+
+def _cpu_info(key: str) -> str:
     with suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
+            if line.startswith(key):
                 return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+    return ""

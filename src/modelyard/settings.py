@@ -30,6 +30,12 @@ def _checked_key(key: str) -> str:
     return key.strip()
 
 
+def _checked_url(url: str) -> str:
+    if not url.startswith(("http://", "https://")):
+        raise ValueError("It should start with http:// or https://")
+    return url
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="MODELYARD_", env_ignore_empty=True, extra="forbid", frozen=True
@@ -71,6 +77,15 @@ class Settings(BaseSettings):
     )
     drain_seconds: float = Field(
         300, ge=0, description="How long requests in flight keep an unneeded replica running."
+    )
+    access_log: bool = Field(
+        True, description="Write a line to standard error for each inference request."
+    )
+    log_prompts: bool = Field(False, description="Put each request's body in its access line.")
+    otlp_endpoint: Annotated[str, AfterValidator(_checked_url)] | None = Field(
+        default_factory=lambda: os.getenv("OTEL_EXPORTER_OTLP_ENDPOINT") or None,
+        validate_default=False,  # another program's variable must not stop every command
+        description="An OTLP/HTTP collector for traces; `OTEL_EXPORTER_OTLP_ENDPOINT` unless set.",
     )
 
     @classmethod

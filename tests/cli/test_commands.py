@@ -68,7 +68,17 @@ def test_with_no_server_a_command_runs_its_own_and_leaves_nothing(tiny, tmp_path
 
 
 def test_a_failed_check_gives_exit_1_with_the_release_as_json_and_a_remedy(yard, tiny, name):
-    done = yard.run("release", tiny(), "--name", name, "--max-latency", "0.000001", "--json")
+    done = yard.run(
+        "release",
+        tiny(),
+        "--name",
+        name,
+        "--engine",
+        "llamacpp",
+        "--max-latency",
+        "0.000001",
+        "--json",
+    )
 
     assert (done.returncode, done.json["status"], done.json["error"]["code"]) == (
         1,

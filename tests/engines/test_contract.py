@@ -1,4 +1,4 @@
-"""What every engine must do: the built-in llama.cpp, a user's own, and the fake."""
+"""What every engine must do: the built-in llama.cpp, a user's own, OpenVINO, and the fake."""
 
 from contextlib import aclosing
 
@@ -23,7 +23,7 @@ def packaged(tiny, tmp_path_factory):
 
 
 @pytest_asyncio.fixture(
-    scope="module", loop_scope="module", params=["built-in", "llama-server", "fake"]
+    scope="module", loop_scope="module", params=["built-in", "llama-server", "openvino", "fake"]
 )
 async def replica(request, packaged, tmp_path_factory):
     program = None
@@ -31,8 +31,9 @@ async def replica(request, packaged, tmp_path_factory):
         program = str(request.getfixturevalue("llama_cpp") / "llama-server")
     if request.param == "fake":
         program = FakeEngine(tmp_path_factory.mktemp("engine") / "fake").program
+    launch = packaged.launch(engine="openvino" if request.param == "openvino" else "llamacpp")
     async with (
-        packaged.served(llama_server=program) as endpoint,
+        packaged.served(launch, llama_server=program) as endpoint,
         endpoint.pool().replica() as replica,
     ):
         yield replica
@@ -90,6 +91,29 @@ async def test_every_token_is_listed_on_request_even_half_characters(replica):
     assert sum(token.logprob is not None for token in reply.tokens) > 75
 
 
+async def test_several_replies_stream_token_by_token(replica):
+    options = Options(Sampling(max_tokens=12), n=2, logit_bias={400: 100})
+
+    assert max([len(delta.tokens) async for delta in replica.generate(PROMPT, options)]) == 1
+
+
+@pytest.mark.parametrize(
+    "penalty", [{"presence_penalty": 2}, {"frequency_penalty": 2}, {"repetition_penalty": 2}]
+)
+async def test_a_penalty_lessens_repeats(penalty, replica):
+    async def distinct(**sampling):
+        options = {"every_token": True}
+        (reply,) = await replies(replica, 1, options, max_tokens=120, temperature=0, **sampling)
+        return len({token.id for token in reply.tokens})
+
+    assert await distinct(**penalty) > await distinct()
+
+
+@pytest.mark.parametrize("narrowest", [{"top_k": 1}, {"top_p": 0.0001}, {"min_p": 1}])
+async def test_the_narrowest_filter_is_greedy(narrowest, replica):
+    assert await replies(replica, **narrowest) == await replies(replica, temperature=0)
+
+
 async def test_closing_streams_leaves_the_engine_serving(replica):
     for _ in range(10):
         async with aclosing(replica.generate(PROMPT, Options(Sampling(max_tokens=200)))) as deltas:
@@ -103,12 +127,9 @@ async def test_it_listens_on_loopback_behind_a_key(replica, packaged):
     (listener,) = (c.laddr for c in process.net_connections() if c.status == psutil.CONN_LISTEN)
 
     assert listener.ip == "127.0.0.1"
-    assert (
-        httpx2.post(
-            f"http://127.0.0.1:{listener.port}/completion", json={"prompt": PROMPT}
-        ).status_code
-        == 401
-    )
+    path = "generate" if "modelyard.engines.openvino" in process.cmdline() else "completion"
+    url = f"http://127.0.0.1:{listener.port}/{path}"
+    assert httpx2.post(url, json={"prompt": PROMPT}).status_code == 401
 
 
 async def test_a_score_is_kept_only_where_its_place_is_certain():

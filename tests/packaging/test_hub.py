@@ -10,6 +10,7 @@ from tests.support.servers import modelyard
 from tests.support.workshop import Packaged
 
 UNCHECKED = ["--set", "checks.fidelity.enabled=false", "--set", "checks.stress.enabled=false"]
+UNCHECKED += ["--engine", "llamacpp"]
 TOKEN = "hf_secretsecretsecret"
 
 

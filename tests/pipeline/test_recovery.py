@@ -3,6 +3,7 @@ from collections import Counter
 
 from tests.support import servers
 from tests.support.servers import (
+    STAGES,
     UNCHECKED,
     engines_of,
     eventually,
@@ -12,7 +13,6 @@ from tests.support.servers import (
 )
 
 CRASHING = servers.__file__.replace("servers.py", "crashing_server.py")
-STAGES = ["fetch", "package", "store", "verify", "deploy", "stress", "promote"]
 
 
 def test_a_server_killed_in_every_stage_finishes_the_release_and_repeats_no_finished_stage(

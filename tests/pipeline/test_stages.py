@@ -8,9 +8,7 @@ import pytest
 from modelyard import ModelyardError, machine
 from tests.support import checkpoints
 from tests.support.checkpoints import edit_json, edit_weights
-from tests.support.servers import UNCHECKED, engines_of, eventually, running, statuses
-
-STAGES = ["fetch", "package", "store", "verify", "deploy", "stress", "promote"]
+from tests.support.servers import STAGES, UNCHECKED, engines_of, eventually, running, statuses
 
 
 def test_a_release_passes_every_stage_and_keeps_its_evidence(yard, checkpoint, name):
@@ -24,7 +22,7 @@ def test_a_release_passes_every_stage_and_keeps_its_evidence(yard, checkpoint, n
         True,
         100,
     )
-    assert statuses(release) == dict.fromkeys(STAGES, "done")
+    assert statuses(release) == dict.fromkeys(STAGES, "done") | {"tune": "skipped"}
     assert (release.task, release.engine, release.context, release.slots) == (
         "chat",
         "llamacpp",
@@ -51,7 +49,7 @@ def test_new_settings_skip_packaging_and_verifying_and_share_the_replica(yard, t
     second = yard.client.release(tiny(), name=name, generation={"temperature": 0})
 
     assert (second.id, second.live, yard.client.show(first.id).live) == (f"{name}:v2", True, False)
-    assert [statuses(second)[stage] for stage in STAGES[:4]] == ["skipped"] * 4
+    assert [statuses(second)[stage] for stage in STAGES[:5]] == ["skipped"] * 5
     assert second.checks["fidelity"].metrics == first.checks["fidelity"].metrics
     assert yard.engines(first) == [engine]
     assert yard.ask(name).choices[0].message == yard.ask(name).choices[0].message
@@ -119,10 +117,10 @@ def test_an_engine_that_cannot_start_is_an_error_and_a_retry_goes_on_from_there(
     assert (unverified.status, unverified.checks["fidelity"].verdict) == ("failed", "error")
     assert statuses(failed)["deploy"] == "failed"
     assert "would not load the model" in failed.error.message
-    assert (retried.status, retried.error, retried.stages[:4]) == (
+    assert (retried.status, retried.error, retried.stages[:5]) == (
         "deployed",
         None,
-        failed.stages[:4],
+        failed.stages[:5],
     )
 
 

@@ -83,6 +83,9 @@ def test_the_model_is_deployed_near_its_original(home, first_run):
     assert (release["status"], release["live"], len(release["commit"])) == ("deployed", True, 40)
     assert release["checks"]["fidelity"]["metrics"]["kl"] < 0.01
     assert release["checks"]["stress"]["metrics"]["input_tokens"] > 990
+    times = [entrant["seconds"] for entrant in release["race"]["entrants"]]
+    assert (len(times) >= 3, times[0]) == (True, min(filter(None, times)))
+    assert "chosen" in first_run[0]
     assert "transformers' own class splits 'a  12'" in first_run[0]
 
 
@@ -103,7 +106,7 @@ def test_a_second_run_reuses_the_release_and_new_settings_reuse_its_work(home, f
 
     assert f"{MODEL}:v1 is deployed" in printed
     assert "running" not in printed
-    assert [stage["status"] for stage in second["stages"][:4]] == ["skipped"] * 4
+    assert [stage["status"] for stage in second["stages"][:5]] == ["skipped"] * 5
     assert "Paris" in answer
 
 

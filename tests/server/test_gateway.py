@@ -1,17 +1,11 @@
-"""The official client against the real engine."""
+"""The official client against the real engines."""
 
 import openai
 import pytest
 
 from tests.support.servers import HELLO, UNCHECKED
 
-MODEL = "gateway"
 STEADY = {"seed": 3, "max_tokens": 60, "extra_body": {"ignore_eos": True}}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _released(yard, tiny):
-    yard.client.release(tiny(), name=MODEL, checks=UNCHECKED)
 
 
 def text_of(reply):
@@ -24,25 +18,25 @@ def joined(chunks, index=0):
     )
 
 
-def test_a_chat_reply_has_openais_shape_and_names_its_release(yard):
+def test_a_chat_reply_has_openais_shape_and_names_its_release(yard, model):
     raw = yard.openai.chat.completions.with_raw_response.create(
-        model=MODEL, messages=HELLO, **STEADY
+        model=model, messages=HELLO, **STEADY
     )
 
     reply = openai.types.chat.ChatCompletion.model_validate(raw.http_response.json())
-    assert raw.headers["x-modelyard-release"] == f"{MODEL}:v1"
+    assert raw.headers["x-modelyard-release"] == f"{model}:v1"
     assert (reply.model, reply.choices[0].finish_reason, reply.usage.completion_tokens) == (
-        MODEL,
+        model,
         "length",
         60,
     )
     assert reply.usage.total_tokens == reply.usage.prompt_tokens + 60
 
 
-def test_the_joined_stream_is_the_plain_reply(yard):
-    chunks = list(yard.ask(MODEL, stream=True, **STEADY))
+def test_the_joined_stream_is_the_plain_reply(yard, model):
+    chunks = list(yard.ask(model, stream=True, **STEADY))
 
-    assert joined(chunks) == text_of(yard.ask(MODEL, **STEADY))
+    assert joined(chunks) == text_of(yard.ask(model, **STEADY))
     assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == (
         "assistant",
         "length",
@@ -50,37 +44,37 @@ def test_the_joined_stream_is_the_plain_reply(yard):
     assert all(chunk.usage is None for chunk in chunks)
 
 
-def test_a_stream_ends_with_usage_when_asked(yard):
-    *_, last = yard.ask(MODEL, stream=True, stream_options={"include_usage": True}, **STEADY)
+def test_a_stream_ends_with_usage_when_asked(yard, model):
+    *_, last = yard.ask(model, stream=True, stream_options={"include_usage": True}, **STEADY)
 
-    assert (last.choices, last.usage) == ([], yard.ask(MODEL, **STEADY).usage)
+    assert (last.choices, last.usage) == ([], yard.ask(model, **STEADY).usage)
 
 
-def test_a_stop_string_that_spans_tokens_is_left_out(yard):
-    whole = text_of(yard.ask(MODEL, **STEADY))
+def test_a_stop_string_that_spans_tokens_is_left_out(yard, model):
+    whole = text_of(yard.ask(model, **STEADY))
     stop = whole[20:32]
 
-    plain = yard.ask(MODEL, stop=stop, **STEADY)
+    plain = yard.ask(model, stop=stop, **STEADY)
 
     assert (text_of(plain), plain.choices[0].finish_reason) == (whole.partition(stop)[0], "stop")
-    assert joined(yard.ask(MODEL, stop=[stop], stream=True, **STEADY)) == text_of(plain)
+    assert joined(yard.ask(model, stop=[stop], stream=True, **STEADY)) == text_of(plain)
 
 
-def test_more_replies_than_slots_all_come_and_all_count(yard):
-    reply = yard.ask(MODEL, n=6, **STEADY)
+def test_more_replies_than_slots_all_come_and_all_count(yard, model):
+    reply = yard.ask(model, n=6, **STEADY)
 
     assert [choice.index for choice in reply.choices] == list(range(6))
     assert len({choice.message.content for choice in reply.choices}) == 6
     assert reply.usage.completion_tokens == 360
 
 
-def test_newer_spellings_mean_the_same(yard):
+def test_newer_spellings_mean_the_same(yard, model):
     parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo!"}]
     newer = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
 
-    a = yard.ask(MODEL, messages=newer, max_tokens=None, max_completion_tokens=5, temperature=0)
+    a = yard.ask(model, messages=newer, max_tokens=None, max_completion_tokens=5, temperature=0)
     b = yard.ask(
-        MODEL,
+        model,
         messages=[{"role": "system", "content": "Be brief."}, *HELLO],
         max_tokens=5,
         temperature=0,
@@ -89,11 +83,11 @@ def test_newer_spellings_mean_the_same(yard):
     assert (text_of(a), a.usage) == (text_of(b), b.usage)
 
 
-def test_log_probabilities_come_in_each_routes_shape(yard):
+def test_log_probabilities_come_in_each_routes_shape(yard, model):
     forced = {"logit_bias": {"400": 100}, "max_tokens": 3}
 
-    chat = yard.ask(MODEL, logprobs=True, top_logprobs=2, **forced).choices[0]
-    plain = yard.openai.completions.create(model=MODEL, prompt="Hi", logprobs=1, **forced).choices[
+    chat = yard.ask(model, logprobs=True, top_logprobs=2, **forced).choices[0]
+    plain = yard.openai.completions.create(model=model, prompt="Hi", logprobs=1, **forced).choices[
         0
     ]
 
@@ -103,9 +97,9 @@ def test_log_probabilities_come_in_each_routes_shape(yard):
     assert plain.logprobs.text_offset == [n * len(plain.text) // 3 for n in range(3)]
 
 
-def test_completions_take_text_ids_and_several_prompts(yard):
+def test_completions_take_text_ids_and_several_prompts(yard, model):
     def complete(prompt, **request):
-        return yard.openai.completions.create(model=MODEL, prompt=prompt, **STEADY, **request)
+        return yard.openai.completions.create(model=model, prompt=prompt, **STEADY, **request)
 
     one, several = complete("Hi"), complete(["Bye", "Hi"], echo=True)
 
@@ -117,15 +111,15 @@ def test_completions_take_text_ids_and_several_prompts(yard):
     assert complete([1, 300, 301]).usage.prompt_tokens == 3
 
 
-def test_a_reply_ends_with_the_context(yard):
-    reply = yard.ask(MODEL, max_tokens=10**6, extra_body={"ignore_eos": True})
+def test_a_reply_ends_with_the_context(yard, model):
+    reply = yard.ask(model, max_tokens=10**6, extra_body={"ignore_eos": True})
 
     assert (reply.choices[0].finish_reason, reply.usage.total_tokens) == ("length", 256)
 
 
-def test_models_lists_what_can_be_called(yard):
-    assert {MODEL, f"{MODEL}:v1"} <= {model.id for model in yard.openai.models.list()}
-    assert yard.openai.models.retrieve(MODEL).release == f"{MODEL}:v1"
+def test_models_lists_what_can_be_called(yard, model):
+    assert {model, f"{model}:v1"} <= {model.id for model in yard.openai.models.list()}
+    assert yard.openai.models.retrieve(model).release == f"{model}:v1"
 
 
 def test_a_releases_settings_are_defaults_and_its_input_limit_is_not(yard, tiny, name):
@@ -144,7 +138,7 @@ def test_a_releases_settings_are_defaults_and_its_input_limit_is_not(yard, tiny,
     ("request_", "status", "code", "message"),
     [
         ({"model": "nobody"}, 404, "model_not_found", "nobody has no live release"),
-        ({"model": f"{MODEL}:v9"}, 404, "model_not_found", "is not serving"),
+        ({"model": "on-llamacpp:v9"}, 404, "model_not_found", "is not serving"),
         (
             {"messages": [{"role": "user", "content": "x " * 512}]},
             400,
@@ -172,16 +166,21 @@ def test_a_releases_settings_are_defaults_and_its_input_limit_is_not(yard, tiny,
             "unsupported",
             "'tools'",
         ),
-        ({"tool_choice": "required"}, 400, "unsupported", "'tool_choice'"),
-        ({"response_format": {"type": "json_object"}}, 400, "unsupported", "'response_format'"),
+        ({"tool_choice": "required"}, 400, "invalid_request", "'tool_choice'"),
+        (
+            {"response_format": {"type": "json_schema"}},
+            400,
+            "invalid_request",
+            "needs a json_schema",
+        ),
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_bad_request_gets_its_status_in_openais_shape(
-    request_, status, code, message, stream, yard
+    request_, status, code, message, stream, yard, model
 ):
     with pytest.raises(openai.APIStatusError) as refusal:
-        yard.ask(**{"model": MODEL, "stream": stream} | request_)
+        yard.ask(**{"model": model, "stream": stream} | request_)
 
     assert (refusal.value.status_code, refusal.value.code, refusal.value.type) == (
         status,
@@ -192,9 +191,9 @@ def test_a_bad_request_gets_its_status_in_openais_shape(
 
 
 @pytest.mark.parametrize("prompt", [[], [[]], [99999], [-1], [2**70], [""] * 17])
-def test_a_prompt_that_no_model_could_take_is_a_400(prompt, yard):
+def test_a_prompt_that_no_model_could_take_is_a_400(prompt, yard, model):
     assert (
-        yard.http.post("/v1/completions", json={"model": MODEL, "prompt": prompt}).status_code
+        yard.http.post("/v1/completions", json={"model": model, "prompt": prompt}).status_code
         == 400
     )
 

@@ -26,7 +26,17 @@ def test_a_sweep_makes_releases_on_one_replica_and_none_goes_live(yard, tiny, na
     live = yard.client.release(tiny(), name=name)
     (tmp_path / "spec.toml").write_text('[sweep]\n"generation.system_prompt" = ["One.", "Two."]')
 
-    done = yard.run("release", tiny(), "--name", name, "-f", tmp_path / "spec.toml", "--json")
+    done = yard.run(
+        "release",
+        tiny(),
+        "--name",
+        name,
+        "--engine",
+        "llamacpp",
+        "-f",
+        tmp_path / "spec.toml",
+        "--json",
+    )
 
     releases = done.json["releases"]
     assert [(r["status"], r["live"]) for r in releases] == [("deployed", False)] * 2

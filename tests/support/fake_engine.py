@@ -55,7 +55,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.begin(401, b'{"error": {"code": 401, "message": "Invalid API Key"}}')
         is_warm_up = body["prompt"] == [0]
         if not is_warm_up:
-            record("requests", body)
+            record("requests", body | {"traceparent": self.headers["traceparent"]})
         replies = [self.reply(body, index, is_warm_up) for index in range(body["n_cmpl"])]
         if not body.get("stream"):
             return self.begin(200, json.dumps([joined(list(reply)) for reply in replies]).encode())
@@ -76,6 +76,10 @@ class Handler(BaseHTTPRequestHandler):
         how = {} if is_warm_up else behaviour()
         chance = random.Random(None if body["seed"] < 0 else body["seed"] + index)
         forced = [id for id, bias in body["logit_bias"] if bias >= 100]
+        narrowed = body["top_k"] == 1 or body["top_p"] < 0.001 or body["min_p"] == 1
+        greedy = narrowed or not body["temperature"]
+        penalties = body["presence_penalty"], body["frequency_penalty"], body["repeat_penalty"] - 1
+        penalized = any(penalties)
         pieces = how.get("pieces")
         count = min(body["n_predict"], len(pieces)) if pieces else body["n_predict"]
         for number in range(count):
@@ -84,7 +88,8 @@ class Handler(BaseHTTPRequestHandler):
             if how.get("die_after") == number:
                 os._exit(70)
             time.sleep(how.get("token_delay", 0))
-            id = forced[0] if forced else chance.randrange(300, 600) if body["temperature"] else 300
+            id = 300 + number * penalized if greedy else chance.randrange(300, 600)
+            id = forced[0] if forced else id
             text = pieces[number] if pieces else f" t{id}"
             event = {"index": index, "stop": False, "content": text, "tokens": [id]}
             if body["n_probs"]:

@@ -1,6 +1,7 @@
 import asyncio
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -12,7 +13,7 @@ from modelyard import ModelyardError
 from modelyard.packaging.requantize import install_quantizer
 from tests.support import checkpoints
 from tests.support.fake_engine import FakeEngine
-from tests.support.servers import running
+from tests.support.servers import UNCHECKED, running
 
 ROOT = Path(__file__).parents[2]
 _numbers = count(1)
@@ -45,8 +46,16 @@ def checkpoint(tiny, tmp_path):
 @pytest.fixture(scope="session")
 def yard(tmp_path_factory):
     """One server with the real engine. Tests keep apart by using models of their own."""
-    with running(tmp_path_factory.mktemp("home")) as server:
+    with running(tmp_path_factory.mktemp("home"), access_log=False) as server:
         yield server
+
+
+@pytest.fixture(scope="module", params=["llamacpp", "openvino"])
+def model(request, yard, tiny):
+    """A live model on each engine in turn."""
+    name = f"on-{request.param}"
+    yard.client.release(tiny(), name=name, engine=request.param, slots=4, checks=UNCHECKED)
+    return name
 
 
 @pytest.fixture
@@ -67,7 +76,8 @@ def llama_cpp():
     try:
         with FileLock(tools / "lock"):
             if not (tools / "bin" / "llama-quantize").exists():
-                asyncio.run(install_quantizer(tools))
+                with ThreadPoolExecutor() as elsewhere:  # this thread may be running a loop
+                    elsewhere.submit(asyncio.run, install_quantizer(tools)).result()
     except ModelyardError as error:
         pytest.skip(error.message)
     return tools / "bin"

@@ -22,10 +22,17 @@ UNCHECKED = {"fidelity": {"enabled": False}, "stress": {"enabled": False}}
 HELLO = [{"role": "user", "content": "Hello!"}]
 
 
+class UnracedClient(Client):
+    """A race takes seconds and either engine may win it, so a test that wants one asks for it."""
+
+    def release(self, source, **keys):
+        return super().release(source, **{"engine": "llamacpp"} | keys)
+
+
 class Yard:
     def __init__(self, url, home):
         self.url, self.home = url, home
-        self.client = Client(url, KEY)
+        self.client = UnracedClient(url, KEY)
         self.openai = self.openai_for(KEY)
         self.http = httpx2.Client(
             base_url=url, headers={"Authorization": f"Bearer {KEY}"}, timeout=60
@@ -122,9 +129,12 @@ def engines_of(text):
     for process in processes_naming(text):
         with suppress(psutil.Error):
             words = " ".join(process.cmdline())
-            if "--parallel" in words and "tether.py" not in words:
+            if "--threads" in words and "tether.py" not in words:
                 found.append(process)
     return found
+
+
+STAGES = ["fetch", "package", "store", "tune", "verify", "deploy", "stress", "promote"]
 
 
 def statuses(release):

@@ -9,6 +9,7 @@ from modelyard.client.specs import make_spec
 from modelyard.domain.artifact import Provenance, Recipe
 from modelyard.domain.launch import Launch
 from modelyard.domain.progress import unreported
+from modelyard.engines import ENGINES
 from modelyard.jobs import package, score, store
 from modelyard.jobs.orders import Package, Place, Score, Store
 from modelyard.packaging.sources import Sources
@@ -44,20 +45,22 @@ class Packaged:
         self.folder = self.store.folder(self.manifest.digest)
         self.file = self.folder / self.manifest.weights
 
-    def launch(self, slots=None):
+    def launch(self, slots=None, engine="llamacpp", **changes):
         fit = planning.fit(self.spec, self.inputs.shape, self.manifest.bytes, 8 * 10**9)
-        return Launch(
+        planned = Launch(
             artifact=self.manifest.digest,
             weights=self.manifest.weights,
             engine="llamacpp",
             **fit._replace(slots=slots or fit.slots)._asdict(),
         )
+        plain, *_ = ENGINES[engine](Settings()).launches(planned, self.folder, slots)
+        return plain.model_copy(update=changes)
 
     @asynccontextmanager
-    async def served(self, slots=None, **settings):
+    async def served(self, launch=None, **settings):
         fleet = Fleet(Settings(**settings), self.store, LocalTarget())
         try:
-            yield await fleet.endpoint(self.launch(slots), self.spec.generation)
+            yield await fleet.endpoint(launch or self.launch(), self.spec.generation)
         finally:
             await fleet.close()
 
@@ -66,9 +69,9 @@ class Packaged:
             Score(original=self.inputs.original, question=question), self.place, progress
         )
 
-    async def verified(self, max_kl=0.002, **options):
+    async def verified(self, max_kl=0.002, launch=None, **options):
         """The default limit is far under the product's, as suits weights that lost nothing."""
-        async with self.served() as endpoint:
+        async with self.served(launch) as endpoint:
             window = self.inputs.shape.sliding_window
             figures = await fidelity.measure(
                 endpoint, self.reference, max_kl, unreported, sliding_window=window, **options

@@ -16,7 +16,7 @@ Source = Annotated[
 SpecFile = Annotated[Path | None, Option("--file", "-f", help="A spec in TOML. Flags win over it.")]
 Name = Annotated[str | None, Option(metavar="MODEL", help="The name that clients call.")]
 Quant = Annotated[str | None, Option(metavar="Q", help="q8_0 unless set; auto, bf16, q4_k_m, ...")]
-Engine = Annotated[str | None, Option(metavar="E", help="auto or llamacpp.")]
+Engine = Annotated[str | None, Option(metavar="E", help="auto, llamacpp or openvino.")]
 Original = Annotated[str | None, Option(metavar="SOURCE", help="What to verify against.")]
 Base = Annotated[str | None, Option(metavar="SOURCE", help="An adapter's base model.")]
 MaxKl = Annotated[

@@ -6,6 +6,7 @@ from rich.text import Text
 
 from modelyard.cli.output import out, plain, print_rows, say, styled
 from modelyard.domain.evidence import Evidence
+from modelyard.domain.race import Entrant, Race
 from modelyard.domain.release import Release
 from modelyard.domain.text import counted, size
 
@@ -24,6 +25,9 @@ def print_report(release: Release) -> None:
     if rows := list(_rows(release)):
         say()
         print_rows(rows, ("", "measured", "limit", "verdict"))
+    if release.race:
+        say()
+        _print_race(release.race)
     if len(release.candidates) > 1:
         say()
         _print_candidates(release)
@@ -63,7 +67,8 @@ def _rows(release: Release) -> Iterator[Row]:
         yield "size", f"{size(artifact.bytes)} as {artifact.quant}, {bits}", "", ""
     if release.engine and release.slots:
         slots = f"{counted(release.slots, 'slot')}, context {release.context:,}"
-        yield "engine", f"{release.engine}, {slots}", "", ""
+        engine = Entrant(engine=release.engine, tuning=release.tuning).name
+        yield "engine", f"{engine}, {slots}", "", ""
     if fidelity := release.checks.get("fidelity"):
         yield from _fidelity_rows(fidelity)
     if stress := release.checks.get("stress"):
@@ -94,6 +99,24 @@ def _stress_row(check: Evidence) -> Row:
         f"{m['latency']:.3g} s (p{m['percentile']:g}) for {work}",
         limit,
         styled(check.verdict),
+    )
+
+
+def _print_race(race: Race) -> None:
+    work = f"{race.workload.input_tokens:,} tokens in, {race.workload.output_tokens} out"
+    if race.workload.replies > 1:
+        work += f" for {race.workload.replies} replies"
+    print_rows(
+        (
+            (
+                entrant.name,
+                f"{entrant.seconds:.3g} s" if entrant.seconds else "",
+                styled("chosen" if entrant is race.leader else entrant.outcome),
+                entrant.reason,
+            )
+            for entrant in race.entrants
+        ),
+        ("race", work, "", ""),
     )
 
 

@@ -65,6 +65,7 @@ class Options:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     ignore_eos: bool = False
     every_token: bool = False  # list each sampled id, even if that means not streaming
+    schema: dict[str, Any] | None = None  # the reply is JSON that keeps to this
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +105,13 @@ class Delta:
 
 
 @dataclass(frozen=True, slots=True)
+class Chat:
+    messages: list[Message]
+    tools: Sequence[Tool] = ()
+    must_call: Sequence[Tool] = ()  # one of these
+
+
+@dataclass(frozen=True, slots=True)
 class Prepared:
     """A prompt that fits, and what is needed to read the reply to it."""
 
@@ -112,6 +120,7 @@ class Prepared:
     tools: Sequence[Tool] = ()
     cut_messages: int = 0
     cut_tokens: int = 0
+    lead: str = ""  # the start of the reply, if the prompt ends with it
 
 
 @dataclass(frozen=True, slots=True)

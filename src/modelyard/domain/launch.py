@@ -1,5 +1,6 @@
 """How an artifact is run."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from pydantic import BaseModel
@@ -16,10 +17,18 @@ class Launch(BaseModel, frozen=True):
     context: int
     slots: int
     memory_bytes: int  # an estimate, for one replica
+    tuning: str = ""  # how it departs from the engine's plain settings
+    cache_tokens: int = 0  # where slots share one cache
 
     @property
     def replica_set(self) -> str:
-        return "set-" + digest_of(self.artifact, self.engine, self.context, self.slots)[:16]
+        sizes = self.context, self.slots, self.cache_tokens
+        return _set_name(self.artifact, self.engine, self.tuning, sizes)
+
+
+@lru_cache(maxsize=1024)  # every request asks
+def _set_name(*parts: object) -> str:
+    return "set-" + digest_of(*parts)[:16]
 
 
 class Command(BaseModel, frozen=True):

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from modelyard.domain.checkpoint import Candidate, File
 from modelyard.domain.evidence import Evidence
 from modelyard.domain.policy import Policy
+from modelyard.domain.race import Race
 from modelyard.domain.spec import Spec
 from modelyard.domain.status import StageStatus, Status
 from modelyard.domain.strict import Strict
@@ -63,6 +64,7 @@ class Release(BaseModel):
     share: int
     task: str | None
     engine: str | None
+    tuning: str  # how its launch departs from the engine's plain settings
     context: int | None
     slots: int | None
     context_note: str  # why the context is less than the checkpoint claims, if it is
@@ -70,6 +72,7 @@ class Release(BaseModel):
     commit: str | None
     artifact: Artifact | None
     candidates: list[Candidate]
+    race: Race | None
     stages: list[Stage]
     checks: dict[str, Evidence]
     error: Problem | None

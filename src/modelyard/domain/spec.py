@@ -150,7 +150,9 @@ class Spec(Strict):
     quant: Annotated[str, AfterValidator(checked_quant)] | None = Field(
         None, description="q8_0 unless set; `auto` takes the smallest that passes."
     )
-    engine: Literal["auto", "llamacpp"] = Field("auto", description="`auto` or `llamacpp`.")
+    engine: Literal["auto", "llamacpp", "openvino"] = Field(
+        "auto", description="`auto` takes the fastest that passes; or `llamacpp`, `openvino`."
+    )
     context: int | None = Field(
         None,
         ge=MIN_CONTEXT,

@@ -28,6 +28,12 @@ class Replica(Protocol):
 class Engine(Protocol):
     def version(self) -> str: ...
 
+    def launches(self, planned: Launch, folder: Path, slots: int | None) -> list[Launch]:
+        """Its ways to run the artifact that are worth racing, the plain one first.
+
+        `slots` is what the spec asked for. It raises if it cannot run the artifact correctly.
+        """
+
     def command(self, launch: Launch, folder: Path) -> Command:
         """How to run the artifact in `folder`, on loopback and behind a key."""
 

@@ -6,17 +6,23 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 import aiohttp
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from pydantic_core import to_json
 
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.launch import Address
 
+TRACE_CONTEXT = TraceContextTextMapPropagator()
 _HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=5)
 
 
 def new_session() -> aiohttp.ClientSession:
-    # llama.cpp drops a connection after a stream without saying so, and reusing one would race it.
-    connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=None))
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(total=None),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
+    )
 
 
 def engine_failed(why: str) -> ModelyardError:
@@ -26,23 +32,30 @@ def engine_failed(why: str) -> ModelyardError:
 
 
 class Connection:
-    def __init__(self, address: Address, session: aiohttp.ClientSession) -> None:
+    def __init__(
+        self, address: Address, session: aiohttp.ClientSession, *, reuse: bool = True
+    ) -> None:
         self._url, self._session = address.url, session
-        self._headers = {"Authorization": f"Bearer {address.key}"}
+        self._headers = {
+            "Authorization": f"Bearer {address.key}",
+            "Content-Type": "application/json",
+            "Connection": "keep-alive" if reuse else "close",
+        }
 
     async def is_up(self) -> bool:
         try:
-            url = f"{self._url}/health"
-            async with self._session.get(url, timeout=_HEALTH_TIMEOUT) as response:
+            async with self._session.get(
+                f"{self._url}/health", headers=self._headers, timeout=_HEALTH_TIMEOUT
+            ) as response:
                 return response.status == 200
         except (aiohttp.ClientError, TimeoutError):
             return False
 
-    async def call(self, path: str, body: dict[str, Any]) -> Any:
+    async def call(self, path: str, body: Any) -> Any:
         async with self._post(path, body) as response:
             return json.loads(await response.read())
 
-    async def events(self, path: str, body: dict[str, Any]) -> AsyncGenerator[Any, None]:
+    async def events(self, path: str, body: Any) -> AsyncGenerator[Any, None]:
         """Server-sent events. Lines are split here, since one can outgrow aiohttp's limit."""
         async with self._post(path, body) as response:
             rest = b""
@@ -56,10 +69,12 @@ class Connection:
                         yield event
 
     @asynccontextmanager
-    async def _post(self, path: str, body: dict[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _post(self, path: str, body: Any) -> AsyncIterator[aiohttp.ClientResponse]:
+        headers = dict(self._headers)
+        TRACE_CONTEXT.inject(headers)
         try:
             async with self._session.post(
-                self._url + path, json=body, headers=self._headers
+                self._url + path, data=to_json(body), headers=headers
             ) as response:
                 if response.status != 200:
                     raise _refusal(json.loads(await response.read()))
@@ -68,8 +83,10 @@ class Connection:
             raise engine_failed(f"stopped answering ({type(error).__name__})") from None
 
 
-def _refusal(body: dict[str, Any]) -> ModelyardError:
+def _refusal(body: Any) -> ModelyardError:
     error = body.get("error") or {}
+    if "hint" in error:  # from a replica server of our own
+        return ModelyardError.from_json(error)
     message = str(error.get("message", "no reason given")).rstrip(".")
     if error.get("code") == 400:
         return ModelyardError(

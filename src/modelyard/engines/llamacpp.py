@@ -17,6 +17,7 @@ from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.generation import Delta, Finish, Options, Token
 from modelyard.domain.launch import Address, Command, Launch
 from modelyard.engines.connection import Connection, engine_failed
+from modelyard.engines.llamacpp_schemas import held_to
 from modelyard.settings import Settings
 
 # What llamacpp_server.py sets too. Templates are ours to render, and the engine's own cache of
@@ -38,6 +39,10 @@ class LlamaCpp:
             return _version_of(path, path.stat().st_mtime_ns)
         return f"xllamacpp {metadata.version('xllamacpp')}"
 
+    def launches(self, planned: Launch, folder: Path, slots: int | None) -> list[Launch]:
+        """One: flash attention, which it turns on itself, and a cache to each slot are fastest."""
+        return [planned]
+
     def command(self, launch: Launch, folder: Path) -> Command:
         if self._program:
             argv = [str(self._find_program()), *_FIXED_FLAGS.split()]
@@ -58,7 +63,8 @@ class LlamaCpp:
     def connect(
         self, launch: Launch, address: Address, session: aiohttp.ClientSession
     ) -> "LlamaCppReplica":
-        return LlamaCppReplica(Connection(address, session), launch.context)
+        # It drops a connection after a stream without saying so, and reusing one would race that.
+        return LlamaCppReplica(Connection(address, session, reuse=False), launch.context)
 
     def _find_program(self) -> Path:
         if not (found := shutil.which(Path(self._program or "").expanduser())):
@@ -93,7 +99,11 @@ class LlamaCppReplica:
         reply = await self._connection.call("/tokenize", {"content": text, "add_special": False})
         return list(reply["tokens"])
 
-    async def generate(self, prompt: list[int], options: Options) -> AsyncGenerator[Delta, None]:
+    def generate(self, prompt: list[int], options: Options) -> AsyncGenerator[Delta, None]:
+        deltas = self._generate(prompt, options)
+        return deltas if options.schema is None else held_to(options.schema, deltas)
+
+    async def _generate(self, prompt: list[int], options: Options) -> AsyncGenerator[Delta, None]:
         body = self._body(prompt, options)
         if options.every_token:
             # A stream leaves out tokens that are half a character; a plain reply lists them all.
@@ -140,6 +150,7 @@ class LlamaCppReplica:
             "logit_bias": list(options.logit_bias.items()),
             "ignore_eos": options.ignore_eos,
             "chat_parser": _NO_PARSER,
+            **({} if options.schema is None else {"json_schema": options.schema}),
             "response_fields": [
                 *("index", "stop", "stop_type", "tokens_predicted"),
                 *("content", "tokens", "completion_probabilities") * options.every_token,

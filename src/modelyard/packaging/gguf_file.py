@@ -34,6 +34,7 @@ class TensorInfo(NamedTuple):
 class Header(NamedTuple):
     fields: dict[str, Any]
     tensors: list[TensorInfo]
+    end: int = 0  # in the file; the offsets of tensors count from here
 
     def of_model(self, key: str, default: Any = None) -> Any:
         """A field under the architecture's own name, such as `llama.context_length`."""
@@ -61,7 +62,7 @@ def read_header(stream: BinaryIO, name: str) -> Header:
     ends = (data + info.offset + stored_bytes(info.weights, info.type) for info in header.tensors)
     if (end := max(ends, default=0)) > reader.size:
         raise cut_short(name, reader.size, end)
-    return header
+    return header._replace(end=data)
 
 
 class _Reader:

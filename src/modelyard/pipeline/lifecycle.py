@@ -76,6 +76,8 @@ def _run_again(session: Session, row: ReleaseRow, stage: str, verb: str, caller:
     # At the latest from deploy, since its replica was stopped.
     earliest = "verify" if checks != row.checks else "deploy"
     stage = min(stage, earliest, key=names.index)
+    if stage == "verify" and "tune" in names:  # every entrant is judged again, on today's machine
+        stage = "tune"
     row.checks, row.fingerprint = checks, fingerprint_of(row.spec, checks, row.inputs)
     rewind(row, stage)
     again = {STAGES[name].check for name in names[names.index(stage) :]}

@@ -1,6 +1,6 @@
 """One run of a release through the pipeline: all that a stage can see and do."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -153,22 +153,27 @@ class Run:
         yield
         await self.endpoint()
 
+    async def require_room(self, launches: Sequence[Launch]) -> None:
+        """For any one of `launches`, which all need the same memory."""
+        await self.services.database.read(lambda session: self._require_room(session, launches))
+
     def _claim_memory(self, session: Session, row: ReleaseRow, launch: Launch) -> None:
+        self._require_room(session, [launch])
+        row.needs_replica = True
+
+    def _require_room(self, session: Session, launches: Sequence[Launch]) -> None:
         holding = select(ReleaseRow.launch).where(
-            ReleaseRow.status.in_(ACTIVE), ReleaseRow.needs_replica
+            ReleaseRow.status.in_(ACTIVE), ReleaseRow.needs_replica, ReleaseRow.id != self._id
         )
-        others = {
-            other.replica_set: other.memory_bytes for other in session.scalars(holding) if other
-        }
-        free = self.services.settings.memory_bytes - sum(others.values())
-        if launch.replica_set not in others and launch.memory_bytes > free:
+        others = {other.replica_set: other for other in session.scalars(holding) if other}
+        free, needed = self.services.fleet.free_memory(others.values()), launches[0].memory_bytes
+        if needed > free and all(launch.replica_set not in others for launch in launches):
             raise ModelyardError(
                 Code.DOES_NOT_FIT,
-                f"Its replica needs {size(launch.memory_bytes)} of memory, and the other releases "
-                f"leave {size(max(free, 0))}.",
+                f"Its replica needs {size(needed)} of memory on {launches[0].engine}, and the "
+                f"other releases leave {size(max(free, 0))}.",
                 "Deactivate one that is not live, and retry.",
             )
-        row.needs_replica = True
 
 
 def put_evidence(row: ReleaseRow, check: str, evidence: Evidence) -> None:

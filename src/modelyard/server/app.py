@@ -14,12 +14,14 @@ from modelyard.domain.keys import Role
 from modelyard.domain.release import ServerInfo
 from modelyard.pipeline.services import Services
 from modelyard.server import api
+from modelyard.server.access_log import AccessLog
 from modelyard.server.errors import handle_errors
 from modelyard.server.exchange import Recorder
 from modelyard.server.gate import Gate
 from modelyard.server.gateway import routes as gateway
 from modelyard.server.gateway.requests import ChatRequest, CompletionRequest
 from modelyard.server.metrics import Metrics
+from modelyard.server.tracing import Tracing
 
 # FastAPI would otherwise export to any collector that OTEL_* variables happen to name.
 _NO_TELEMETRY: Any = dict.fromkeys(
@@ -39,7 +41,9 @@ class _App(FastAPI):
         return document | {"security": [{"key": []}]}
 
 
-def create_app(services: Services, info: ServerInfo) -> FastAPI:
+def create_app(
+    services: Services, info: ServerInfo, tracing: Tracing, log: AccessLog | None
+) -> FastAPI:
     # No documentation pages: they load their scripts from other people's servers.
     app = _App(
         title="Modelyard",
@@ -52,9 +56,8 @@ def create_app(services: Services, info: ServerInfo) -> FastAPI:
     app.include_router(gateway.router)
     app.include_router(api.router)
     app.add_middleware(Gate, keyring=Keyring(services.database))
-    app.add_middleware(
-        Recorder, quotas=services.quotas, metrics=(metrics := Metrics(services.fleet))
-    )
+    metrics, log_prompts = Metrics(services.fleet), services.settings.log_prompts
+    app.add_middleware(Recorder, services.quotas, metrics, tracing, log, log_prompts)
     handle_errors(app)
 
     @app.get("/metrics", response_class=PlainTextResponse)
@@ -63,6 +66,7 @@ def create_app(services: Services, info: ServerInfo) -> FastAPI:
         request.user.require(Role.SUBMITTER)
         return Response(metrics.page(), media_type=CONTENT_TYPE_LATEST)
 
+    @app.get("/health")  # where load generators made for vLLM look, with their key
     @app.get("/healthz", openapi_extra={"security": []})
     async def is_alive() -> dict[str, str]:
         return {"status": "ok"}

@@ -52,6 +52,8 @@ def handle_errors(app: FastAPI) -> None:
         code = Code.NOT_FOUND if error.status_code == 404 else Code.INVALID_REQUEST
         message = f"{request.method} {request.url.path:.200}: {error.detail}."
         problem = ModelyardError(code, message, "/openapi.json lists the routes.")
+        if exchange := request.scope.get("exchange"):
+            exchange.error = problem.code
         return error_response(problem, request.url.path, error.status_code)
 
     @app.exception_handler(Exception)

@@ -2,12 +2,19 @@
 
 import time
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
 
+from opentelemetry.trace import Span, StatusCode, format_span_id, format_trace_id
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from modelyard.access.quota import Quotas
 from modelyard.domain.keys import Usage
+from modelyard.server.access_log import AccessLog
 from modelyard.server.metrics import Metrics
+from modelyard.server.tracing import Tracing
+
+RELEASE_HEADER = "x-modelyard-release"
 
 
 @dataclass
@@ -16,10 +23,13 @@ class Exchange:
 
     release: str = ""
     error: str | None = None
+    status: int | None = None
+    outcome: str = "client_left"
     arrived: float = field(default_factory=time.perf_counter)
     first_token_seconds: float | None = None
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    body: bytes = b""  # only if prompts are logged
 
     def generated(self, prompt_tokens: int, completion_tokens: int) -> None:
         if self.first_token_seconds is None:
@@ -27,39 +37,102 @@ class Exchange:
         self.prompt_tokens, self.completion_tokens = prompt_tokens, completion_tokens
 
 
+@dataclass
 class Recorder:
-    def __init__(self, app: ASGIApp, quotas: Quotas, metrics: Metrics) -> None:
-        self._app, self._quotas, self._metrics = app, quotas, metrics
+    app: ASGIApp
+    quotas: Quotas
+    metrics: Metrics
+    tracing: Tracing
+    log: AccessLog | None
+    log_prompts: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not scope["path"].startswith("/v1/"):
-            return await self._app(scope, receive, send)
+            return await self.app(scope, receive, send)
         exchange = scope["exchange"] = Exchange()
-        outcome = "client_left"
+
+        async def receiving() -> Message:
+            message = await receive()
+            exchange.body += message.get("body", b"")
+            return message
 
         async def sending(message: Message) -> None:
-            nonlocal outcome
-            if message["type"] == "http.response.body" and not message.get("more_body"):
-                outcome = exchange.error or "ok"
+            if message["type"] == "http.response.start":
+                exchange.status = message["status"]
+                added = {"x-request-id": _trace_id(span), RELEASE_HEADER: exchange.release}
+                raw = [(name.encode(), text.encode()) for name, text in added.items() if text]
+                message["headers"] = [*message["headers"], *raw]
+            elif not message.get("more_body"):
+                exchange.outcome = exchange.error or "ok"
             await send(message)
 
-        try:
-            return await self._app(scope, receive, sending)
-        except Exception:
-            outcome = "internal_error"
-            raise
-        finally:
-            if exchange.release:  # never a name that a caller made up, so labels stay few
-                self._record(scope, exchange, outcome)
+        headers = {
+            k.decode(): v.decode("latin-1") for k, v in scope["headers"] if k[:5] == b"trace"
+        }
+        with self.tracing.span(scope["method"], headers) as span:
+            try:
+                return await self.app(scope, receiving if self.log_prompts else receive, sending)
+            except Exception:
+                exchange.status, exchange.outcome = exchange.status or 500, "internal_error"
+                raise
+            finally:
+                seconds = time.perf_counter() - exchange.arrived
+                self._count(scope, exchange, seconds)
+                _describe(span, scope, exchange)
+                if self.log:
+                    self.log.write(_access_line(span, scope, exchange, seconds))
 
-    def _record(self, scope: Scope, exchange: Exchange, outcome: str) -> None:
-        self._metrics.ended(exchange.release, outcome)
+    def _count(self, scope: Scope, exchange: Exchange, seconds: float) -> None:
+        if exchange.release:  # never a name that a caller made up, so labels stay few
+            self.metrics.ended(exchange.release, exchange.outcome)
         if exchange.first_token_seconds is not None:
             usage = Usage(
                 requests=1,
                 prompt_tokens=exchange.prompt_tokens,
                 completion_tokens=exchange.completion_tokens,
             )
-            seconds = time.perf_counter() - exchange.arrived
-            self._metrics.served(exchange.release, usage, exchange.first_token_seconds, seconds)
-            self._quotas.count(scope["user"], usage)
+            self.metrics.served(exchange.release, usage, exchange.first_token_seconds, seconds)
+            self.quotas.count(scope["user"], usage)
+
+
+def _trace_id(span: Span) -> str:
+    return format_trace_id(span.get_span_context().trace_id)
+
+
+def _describe(span: Span, scope: Scope, exchange: Exchange) -> None:
+    """In the words of OpenTelemetry's conventions."""
+    if route := scope.get("route"):
+        span.update_name(f"{scope['method']} {route.path}")
+    span.set_attributes(
+        {
+            "http.response.status_code": exchange.status or 0,
+            "gen_ai.response.model": exchange.release,
+            "gen_ai.usage.input_tokens": exchange.prompt_tokens,
+            "gen_ai.usage.output_tokens": exchange.completion_tokens,
+        }
+    )
+    if exchange.outcome != "ok":
+        span.set_attribute("error.type", exchange.outcome)
+        if not 400 <= (exchange.status or 400) < 500:  # the caller's doing is no fault of ours
+            span.set_status(StatusCode.ERROR)
+
+
+def _access_line(span: Span, scope: Scope, exchange: Exchange, seconds: float) -> dict[str, Any]:
+    first_token = exchange.first_token_seconds
+    fields = {
+        "at": datetime.now(UTC),
+        "method": scope["method"],
+        "path": scope["path"][:200],
+        "status": exchange.status,
+        "outcome": exchange.outcome,
+        "key": scope["user"].name if "user" in scope else None,
+        "release": exchange.release or None,
+        "seconds": round(seconds, 4),
+        "first_token_seconds": first_token and round(first_token, 4),
+        "prompt_tokens": exchange.prompt_tokens or None,
+        "completion_tokens": exchange.completion_tokens or None,
+        "trace_id": _trace_id(span),
+        "span_id": format_span_id(span.get_span_context().span_id),
+        "request": exchange.body.decode(errors="replace") or None,
+    }
+    return {name: value for name, value in fields.items() if value is not None}

@@ -33,6 +33,8 @@ class Gate:
             if "transfer-encoding" in headers:
                 receive = await _buffered(receive)
         except ModelyardError as error:
+            if exchange := scope.get("exchange"):
+                exchange.error = error.code
             return await error_response(error, scope["path"])(scope, receive, send)
         scope["user"] = caller
         return await self._app(scope, receive, send)

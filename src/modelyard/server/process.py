@@ -5,7 +5,6 @@ import errno
 import os
 import secrets
 import socket
-import sys
 import threading
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -15,13 +14,16 @@ from typing import Self
 
 import uvicorn
 
+from modelyard import machine
 from modelyard.client.discovery import announce
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.release import ServerInfo
 from modelyard.pipeline.reconciler import Reconciler
 from modelyard.pipeline.services import Services
 from modelyard.server import home
+from modelyard.server.access_log import AccessLog
 from modelyard.server.app import create_app
+from modelyard.server.tracing import Tracing
 from modelyard.settings import DEFAULT_PORT, Settings
 
 SHUTDOWN_SECONDS = 30  # how long requests in flight may take to finish
@@ -69,7 +71,7 @@ class Server:
 
     def _run(self) -> None:
         try:
-            with asyncio.Runner(loop_factory=_new_loop) as runner:
+            with asyncio.Runner(loop_factory=machine.new_event_loop) as runner:
                 runner.run(self._serve())
         except BaseException as error:
             if self._started.done():
@@ -85,6 +87,8 @@ class Server:
             asyncio.create_task(loop)
             for loop in (reconciler.run(), services.quotas.keep_flushing())
         ]
+        tracing = Tracing(settings)
+        log = AccessLog() if settings.access_log and not self._temporary else None
         try:
             add_key = partial(home.ensure_admin_key, settings=settings, in_file=self._key_file)
             await services.database.write(add_key)
@@ -95,7 +99,7 @@ class Server:
                 temporary=self._temporary,
             )
             config = uvicorn.Config(
-                create_app(services, info),
+                create_app(services, info, tracing, log),
                 lifespan="off",
                 log_config=None,
                 access_log=False,
@@ -113,14 +117,9 @@ class Server:
                 loop.cancel()
             await asyncio.wait(loops)
             await services.close()
-
-
-def _new_loop() -> asyncio.AbstractEventLoop:
-    if sys.platform == "win32":
-        return asyncio.new_event_loop()
-    import uvloop
-
-    return uvloop.new_event_loop()
+            tracing.close()
+            if log:
+                log.close()
 
 
 def _listen(host: str, port: int | None) -> socket.socket:

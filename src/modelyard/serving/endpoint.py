@@ -6,10 +6,22 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pydantic_core import to_json
+
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.domain.generation import Completion, Delta, Options, Prepared, Prompt, Task, Tool
+from modelyard.domain.generation import (
+    Chat,
+    Completion,
+    Delta,
+    Options,
+    Prepared,
+    Prompt,
+    Task,
+    Tool,
+)
 from modelyard.domain.launch import Launch
 from modelyard.domain.spec import Generation
+from modelyard.serving import schemas
 from modelyard.serving.parts import splitters_for
 from modelyard.serving.pool import Pool
 from modelyard.serving.prompter import Prompter
@@ -43,17 +55,31 @@ class Endpoint:
         other = replace(self, generation=generation)
         return replace(other, prompter=self.prompter.configured(generation, other.max_input_tokens))
 
-    async def prepare(self, prompt: Prompt | list[int], tools: Sequence[Tool] = ()) -> Prepared:
+    async def prepare(
+        self, prompt: Prompt | list[int], tools: Sequence[Tool] = (), lead: str = ""
+    ) -> Prepared:
         """The prompt's ids, cut to fit if the release allows that, and refused if not."""
-        length = len(prompt if isinstance(prompt, str) else str(prompt)) + len(str(tools))
+        length = len(prompt) if isinstance(prompt, str) else len(to_json((prompt, tools)))
         if (
             length > _HOPELESS_CHARACTERS_PER_TOKEN * self.launch.context
             and not self.generation.truncate
         ):
             raise self._too_long(f"about {length:,} characters")
         if length > _INLINE_CHARACTERS:
-            return await asyncio.to_thread(self._prepare, prompt, tools)
-        return self._prepare(prompt, tools)
+            return await asyncio.to_thread(self._prepare, prompt, tools, lead)
+        return self._prepare(prompt, tools, lead)
+
+    async def prepare_chat(self, chat: Chat, options: Options) -> tuple[Prepared, Options]:
+        """A call that must be made is begun in the prompt, and a schema holds the rest to it."""
+        lead = ""
+        if chat.must_call:
+            format = format_of(self.prompter.template)
+            schema = await asyncio.to_thread(schemas.for_call, format, chat.must_call)
+            lead, options = format.lead, replace(options, schema=schema)
+        elif options.schema is not None:
+            schema = await asyncio.to_thread(schemas.for_engines, options.schema)
+            options = replace(options, schema=schema)
+        return await self.prepare(chat.messages, chat.tools, lead), options
 
     async def complete(self, prompt: Prompt | list[int], options: Options) -> Completion:
         prepared = await self.prepare(prompt)
@@ -82,13 +108,15 @@ class Endpoint:
 
     async def _edited(self, prompt: Prepared, options: Options) -> AsyncGenerator[Delta, None]:
         ends, stops = self.prompter.end_tokens, options.sampling.stop or []
-        if options.ignore_eos:
+        if options.schema is not None:  # which alone says where the reply ends
+            stops, options = [], replace(options, ignore_eos=False)
+        elif options.ignore_eos:
             ends = frozenset()
         elif prompt.messages:
             stops = stops + self.prompter.stops(prompt.messages)
         strip_space = bool(prompt.messages) and self.prompter.adds_space
         editors = [ReplyEditor(stops, ends, strip_space) for _ in range(options.n)]
-        splitters = [splitters_for(self.prompter, prompt) for _ in range(options.n)]
+        splitters = [splitters_for(self.prompter, prompt, options) for _ in range(options.n)]
         async with aclosing(self.pool().generate(prompt.ids, options)) as deltas:
             async for delta in deltas:
                 if not editors[delta.index].finished:
@@ -99,8 +127,10 @@ class Endpoint:
                 if all(editor.finished for editor in editors):
                     return
 
-    def _prepare(self, prompt: Any, tools: Sequence[Tool]) -> Prepared:
-        prompter, window = self.prompter, self.max_input_tokens
+    def _prepare(self, prompt: Any, tools: Sequence[Tool], lead: str) -> Prepared:
+        prompter = self.prompter
+        lead_ids = prompter.tokenize(lead) if lead else []
+        window = self.max_input_tokens - len(lead_ids)
         if tools:
             format_of(prompter.template)  # refused now, before any work
         messages = kept = prompt if prompt and isinstance(prompt[0], dict) else None
@@ -118,9 +148,8 @@ class Endpoint:
             raise ModelyardError(Code.INVALID_REQUEST, "The prompt is empty.", "Send some text.")
         if len(ids) > window:
             raise self._too_long(f"{len(ids):,} tokens")
-        return Prepared(
-            ids, kept, tools, len(messages or ()) - len(kept or ()), len(whole) - len(ids)
-        )
+        cut = len(messages or ()) - len(kept or ()), len(whole) - len(ids)
+        return Prepared(ids + lead_ids, kept, tools, *cut, lead)
 
     def _too_long(self, length: str) -> ModelyardError:
         if self.max_input_tokens == self.generation.max_input_tokens:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import lru_cache, partial
 
 from modelyard.domain.launch import Command, Launch
@@ -43,7 +43,7 @@ class Fleet:
                 connect,
                 self._target,
                 self._settings,
-                self._free_memory,
+                self.free_memory,
             )
         return self.pools[name]
 
@@ -65,9 +65,15 @@ class Fleet:
             if not self.pools[name].load or now - since >= self._settings.drain_seconds:
                 await self.pools.pop(name).close()
 
-    def _free_memory(self) -> int:
-        """A set that has unloaded keeps its claim, so that it can always come back."""
-        held = sum(max(pool.count, 1) * pool.launch.memory_bytes for pool in self.pools.values())
+    def free_memory(self, claims: Iterable[Launch] | None = None) -> int:
+        """What is left beside `claims`, or else beside the sets that run.
+
+        A set that has unloaded keeps its claim, so that it can always come back.
+        """
+        held = 0
+        for launch in [pool.launch for pool in self.pools.values()] if claims is None else claims:
+            pool = self.pools.get(launch.replica_set)
+            held += max(pool.count if pool else 1, 1) * launch.memory_bytes
         return self._settings.memory_bytes - held
 
     async def close(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Protocol
 
-from modelyard.domain.generation import Delta, Prepared
+from modelyard.domain.generation import Delta, Options, Prepared
 from modelyard.serving.prompter import Prompter
 from modelyard.serving.reply import first_possible_start
 from modelyard.serving.tools import ToolFormat, format_of
@@ -16,18 +16,18 @@ class Splitter(Protocol):
         """Move text from the delta's content to where it belongs, holding back what is unclear."""
 
 
-def splitters_for(prompter: Prompter, prompt: Prepared) -> list[Splitter]:
+def splitters_for(prompter: Prompter, prompt: Prepared, options: Options) -> list[Splitter]:
     """For one reply, in order. A model reasons if its template knows the closing mark."""
     marks: list[str] = []
     splitters: list[Splitter] = []
-    if prompt.messages and END_THINK in prompter.template:
+    if prompt.messages and END_THINK in prompter.template and options.schema is None:
         marks += [THINK, END_THINK]
         ending = prompter.decode(prompt.ids[-8:]).rstrip()
         splitters.append(ReasoningSplitter(opened=ending.endswith(THINK)))
     if prompt.tools:
-        format = format_of(prompter.template)
+        format, names = format_of(prompter.template), {t["function"]["name"] for t in prompt.tools}
         marks += format.marks
-        splitters.append(CallSplitter(format, {tool["function"]["name"] for tool in prompt.tools}))
+        splitters.append(CallSplitter(format, names, prompt.lead))
     return [MarkSpeller(marks, prompter.special), *splitters] if splitters else []
 
 
@@ -81,9 +81,9 @@ class ReasoningSplitter:
 class CallSplitter:
     """From a call's opening on, text is held: only at the reply's end is it known to be one."""
 
-    def __init__(self, format: ToolFormat, names: Collection[str]) -> None:
+    def __init__(self, format: ToolFormat, names: Collection[str], lead: str = "") -> None:
         self._format, self._names = format, names
-        self._held = ""
+        self._held = lead
         self._opened = False
         self._may_open = True
 

@@ -27,7 +27,6 @@ class Route:
     task: Task
     launch: Launch
     generation: Generation
-    endpoint: Endpoint | None = None  # made on first use
 
     def is_open_to(self, caller: Caller) -> bool:
         return (self.cleared or caller.is_admin) and caller.may_call(self.release.partition(":")[0])
@@ -38,6 +37,7 @@ class Router:
         self.requests = 0  # so that a timed check can tell whether it had company
         self._routes = Snapshot(database, _load_routes)
         self._fleet = fleet
+        self._endpoints: dict[str, Endpoint] = {}  # by release, each made on first use
 
     async def routes(self, caller: Caller) -> dict[str, Route]:
         routes = await self._routes.get()
@@ -45,16 +45,19 @@ class Router:
 
     async def resolve(self, name: str, caller: Caller) -> tuple[str, Endpoint]:
         """The release that `name` means, and its endpoint."""
-        route = (await self._routes.get()).get(name)
+        route = (routes := await self._routes.get()).get(name)
         if not route or not route.is_open_to(caller):
             what = "is not serving" if Ref.parse(name).version else "has no live release"
             raise ModelyardError(
                 Code.MODEL_NOT_FOUND, f"{name} {what}.", "/v1/models lists what can be called."
             )
-        if not route.endpoint:
-            route.endpoint = await self._fleet.endpoint(route.launch, route.generation)
+        endpoint = self._endpoints.get(route.release)
+        if not endpoint or endpoint.launch.replica_set != route.launch.replica_set:
+            endpoint = await self._fleet.endpoint(route.launch, route.generation)
+            self._endpoints = {ref: e for ref, e in self._endpoints.items() if ref in routes}
+            self._endpoints[route.release] = endpoint
         self.requests += 1
-        return route.release, route.endpoint
+        return route.release, endpoint
 
 
 def _load_routes(session: Session) -> dict[str, Route]:

@@ -18,6 +18,10 @@ class ToolFormat(NamedTuple):
     read: Callable[[str], list[Any]]  # from the opening to the reply's end; raises ValueError
     marks: tuple[str, ...] = ()
     only_at_start: bool = False
+    # To force a call: what the reply is begun with, and the shape of the JSON that follows.
+    lead: str = ""
+    arguments: str = "arguments"
+    in_list: bool = False
 
     def calls(self, text: str, names: Collection[str]) -> list[Call] | None:
         """None unless all of `text` is well-formed calls to tools that were offered."""
@@ -61,11 +65,15 @@ def _mistral(text: str) -> list[Any]:
 
 def format_of(template: str) -> ToolFormat:
     if "[TOOL_CALLS]" in template:
-        return ToolFormat("[TOOL_CALLS]", _mistral, ("[TOOL_CALLS]", "[ARGS]"))
+        return ToolFormat(
+            "[TOOL_CALLS]", _mistral, ("[TOOL_CALLS]", "[ARGS]"), lead="[TOOL_CALLS]", in_list=True
+        )
     if "<tool_call>" in template and "<function=" not in template:
-        return ToolFormat("<tool_call>", _qwen, ("<tool_call>", "</tool_call>"))
+        return ToolFormat(
+            "<tool_call>", _qwen, ("<tool_call>", "</tool_call>"), lead="<tool_call>\n"
+        )
     if "<|start_header_id|>" in template and '"parameters"' in template:
-        return ToolFormat("{", _llama3, only_at_start=True)
+        return ToolFormat("{", _llama3, only_at_start=True, arguments="parameters")
     raise ModelyardError(
         Code.UNSUPPORTED,
         "This model's chat template has no way to call 'tools' that is read here.",

@@ -24,6 +24,7 @@ from modelyard.domain.evidence import Evidence
 from modelyard.domain.keys import Role, Usage
 from modelyard.domain.launch import Launch
 from modelyard.domain.policy import Policy
+from modelyard.domain.race import Race
 from modelyard.domain.release import Problem
 from modelyard.domain.spec import Checks, Spec
 from modelyard.domain.status import ACTIVE, StageStatus, Status
@@ -101,6 +102,7 @@ class ReleaseRow(Row):
     candidates: Mapped[list[Candidate]] = mapped_column(Document(list[Candidate]))
     manifest: Mapped[Manifest | None] = mapped_column(Document(Manifest))
     launch: Mapped[Launch | None] = mapped_column(Document(Launch))
+    race: Mapped[Race | None] = mapped_column(Document(Race))
     needs_replica: Mapped[bool] = mapped_column(default=False)
     cleared: Mapped[bool] = mapped_column(default=False)  # every limit has been passed
     error: Mapped[Problem | None] = mapped_column(Document(Problem))

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from modelyard.pipeline.run import Run, Skipped
-from modelyard.pipeline.stages import deploy, fetch, package, promote, store, stress, verify
+from modelyard.pipeline.stages import deploy, fetch, package, promote, store, stress, tune, verify
 
 
 class Stage(NamedTuple):
@@ -16,6 +16,7 @@ STAGES = {
     "fetch": Stage(fetch.fetch),
     "package": Stage(package.package),
     "store": Stage(store.store),
+    "tune": Stage(tune.tune),
     "verify": Stage(verify.verify, verify.CHECK),
     "deploy": Stage(deploy.deploy),
     "stress": Stage(stress.stress, stress.CHECK),

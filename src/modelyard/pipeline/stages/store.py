@@ -1,11 +1,9 @@
-"""Store: put the artifact in the store, and settle how it will be launched."""
+"""Store: put the artifact in the store."""
 
 from modelyard.domain.artifact import Contents, Manifest, Provenance
-from modelyard.domain.launch import Launch
-from modelyard.engines import DEFAULT_ENGINE
 from modelyard.jobs.orders import Store
-from modelyard.pipeline import planning
 from modelyard.pipeline.candidates import recipe_for
+from modelyard.pipeline.launches import planned
 from modelyard.pipeline.run import Rewind, Run, Skipped
 from modelyard.pipeline.stages.package import contents_file, recipe_key, stored_artifact
 
@@ -13,14 +11,7 @@ from modelyard.pipeline.stages.package import contents_file, recipe_key, stored_
 async def store(run: Run) -> str | Skipped:
     known = await stored_artifact(run)
     manifest = known or await _publish(run)
-    spec, memory = run.release.spec, run.services.settings.memory_bytes
-    launch = Launch(
-        artifact=manifest.digest,
-        weights=manifest.weights,
-        engine=DEFAULT_ENGINE if spec.engine == "auto" else spec.engine,
-        **planning.fit(spec, run.release.inputs.shape, manifest.bytes, memory)._asdict(),
-    )
-    await run.set(manifest=manifest, launch=launch, needs_replica=False)
+    await run.set(manifest=manifest, launch=planned(run, manifest), race=None, needs_replica=False)
     return Skipped("The artifact is already stored.") if known else manifest.digest[:19]
 
 

@@ -1,4 +1,7 @@
-"""Verify: prove the artifact against the original. For `quant = auto`, try the next if it fails."""
+"""Verify: prove the artifact against the original.
+
+If it fails, the race's next entrant is tried; and after them, for `quant = auto`, the next quant.
+"""
 
 from contextlib import nullcontext
 from functools import partial
@@ -13,7 +16,7 @@ from modelyard.domain.reference import Answer, Question
 from modelyard.domain.spec import DEFAULT_MAX_KL, Generation
 from modelyard.domain.text import counted
 from modelyard.jobs.orders import Score
-from modelyard.pipeline import candidates
+from modelyard.pipeline import candidates, launches
 from modelyard.pipeline.run import Rewind, Run, Skipped
 
 CHECK = "fidelity"
@@ -56,6 +59,8 @@ async def verify(run: Run) -> str | Skipped:
     if found := await _template_problems(run, inputs.original):
         figures = figures.model_copy(update={"problems": found})
     evidence = fidelity.judge(figures, max_kl)
+    if evidence.verdict is Verdict.FAILED and not figures.problems:
+        await _try_the_next_fastest(run, evidence)
     await _settle_candidate(run, evidence, more_bits_may_help=not figures.problems)
     await run.record(CHECK, evidence)
     return Skipped(f"Measured before. {evidence.summary}") if figures is known else evidence.summary
@@ -90,6 +95,18 @@ async def _ask_original(
         run.log("The original does not fit beside the replica, so they run one after the other.")
     async with run.replica_stopped() if is_short else nullcontext():
         return await run.job(Score(original=original, question=question), progress)
+
+
+async def _try_the_next_fastest(run: Run, evidence: Evidence) -> None:
+    """The fault may be the engine's and not the artifact's."""
+    if not (run.release.race and run.release.race.leader):
+        return None
+    failed, race = run.release.race.leader, run.release.race.after_failure(evidence.summary)
+    if not race.leader:
+        return await run.set(race=race)
+    launch = await launches.of_entrant(run, race.leader)
+    await run.set(race=race, launch=launch, needs_replica=False)
+    raise Rewind("verify", f"On {failed.name}: {evidence.summary} Trying {race.leader.name}.")
 
 
 async def _settle_candidate(run: Run, evidence: Evidence, *, more_bits_may_help: bool) -> None:

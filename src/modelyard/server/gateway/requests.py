@@ -2,10 +2,18 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Json, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    Json,
+    ValidationError,
+    model_validator,
+)
 
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.domain.generation import MAX_CHOICES, Message, Options, Sampling, Tool
+from modelyard.domain.generation import MAX_CHOICES, Chat, Message, Options, Sampling
 from modelyard.domain.strict import explain
 
 _Bias = Annotated[float, Field(ge=-100, le=100)]
@@ -55,6 +63,26 @@ class ChatMessage(BaseModel):
         return message | {"role": role, "content": self.content}
 
 
+class NamedSchema(BaseModel):
+    definition: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and not self.json_schema:
+            raise ValueError("It needs a json_schema")
+        return self
+
+    def wanted(self) -> dict[str, Any] | None:
+        if self.type == "json_schema" and self.json_schema:
+            return self.json_schema.definition
+        return {"type": "object"} if self.type == "json_object" else None
+
+
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
@@ -82,8 +110,9 @@ class GenerationRequest(Sampling):
     def unsupported(self) -> str | None:
         return None
 
-    def _options(self, logprobs: int | None) -> Options:
-        return Options(self, self.n or 1, logprobs, self.logit_bias or {}, bool(self.ignore_eos))
+    def _options(self, logprobs: int | None, schema: dict[str, Any] | None = None) -> Options:
+        bias, ignore_eos = self.logit_bias or {}, bool(self.ignore_eos)
+        return Options(self, self.n or 1, logprobs, bias, ignore_eos, schema=schema)
 
 
 class ChatRequest(GenerationRequest):
@@ -92,23 +121,29 @@ class ChatRequest(GenerationRequest):
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
     tools: list[ToolOffer] | None = Field(None, max_length=128)
-    tool_choice: str | dict[str, Any] | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolOffer | None = None
     functions: list[Any] | None = None
-    response_format: dict[str, Any] | None = None
+    response_format: ResponseFormat | None = None
 
     def unsupported(self) -> str | None:
-        formatted = (self.response_format or {}).get("type", "text") != "text"
-        forced = self.tool_choice not in (None, "auto", "none")
-        asked = {"tool_choice": forced, "functions": self.functions, "response_format": formatted}
-        return next((key for key, value in asked.items() if value), None)
+        return "functions" if self.functions else None
 
-    def chat(self) -> tuple[list[Message], list[Tool]]:
-        tools = (self.tools or []) if self.tool_choice != "none" else []
-        return [m.plain() for m in self.messages], [tool.model_dump() for tool in tools]
+    def chat(self) -> Chat:
+        messages, choice = [message.plain() for message in self.messages], self.tool_choice
+        tools = [tool.model_dump() for tool in self.tools or () if choice != "none"]
+        if choice in (None, "none", "auto"):
+            return Chat(messages, tools)
+        name = choice.function.name if isinstance(choice, ToolOffer) else None
+        if not (chosen := [tool for tool in tools if name in (None, tool["function"]["name"])]):
+            raise ModelyardError(
+                Code.INVALID_REQUEST, "'tool_choice' needs a tool that 'tools' lacks.", "Add it."
+            )
+        return Chat(messages, tools, chosen)
 
     def options(self) -> Options:
         self.max_tokens = self.max_completion_tokens or self.max_tokens
-        return self._options((self.top_logprobs or 0) if self.logprobs else None)
+        schema = self.response_format.wanted() if self.response_format else None
+        return self._options((self.top_logprobs or 0) if self.logprobs else None, schema)
 
 
 class CompletionRequest(GenerationRequest):

@@ -14,8 +14,6 @@ from modelyard.server.errors import error_body, error_response
 from modelyard.server.exchange import Exchange
 from modelyard.server.gateway.replies import Json, Reply
 
-RELEASE_HEADER = "x-modelyard-release"
-
 
 class Generated(Response):
     """Nothing is sent before the first token, so a refusal keeps its own status."""
@@ -61,7 +59,6 @@ class Generated(Response):
             except ModelyardError as error:
                 self._exchange.error = error.code
                 response = error_response(error, scope["path"])
-        response.headers[RELEASE_HEADER] = self._exchange.release
         return await response(scope, receive, send)
 
     async def _whole(self) -> Json:
@@ -80,7 +77,6 @@ class Generated(Response):
             "content-type": "text/event-stream; charset=utf-8",
             "cache-control": "no-cache",
             "x-accel-buffering": "no",
-            RELEASE_HEADER: self._exchange.release,
         }
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw})

@@ -12,7 +12,7 @@ from modelyard.domain.generation import Delta
 from modelyard.server.exchange import Exchange
 from modelyard.server.gateway.replies import ChatReply, CompletionReply, Json, Reply, truncation
 from modelyard.server.gateway.requests import ChatRequest, CompletionRequest, GenerationRequest
-from modelyard.server.gateway.responses import RELEASE_HEADER, Generated
+from modelyard.server.gateway.responses import Generated
 from modelyard.serving.endpoint import Endpoint
 from modelyard.serving.router import Route, Router
 
@@ -40,19 +40,18 @@ async def _admit(request: Request, model: str) -> tuple[Exchange, Endpoint]:
 async def create_chat_completion(request: Request) -> Response:
     asked = ChatRequest.parse(await request.body())
     exchange, endpoint = await _admit(request, asked.model)
-    prompt, options = await endpoint.prepare(*asked.chat()), asked.options()
+    prompt, options = await endpoint.prepare_chat(asked.chat(), asked.options())
     reply = ChatReply(asked.model, [prompt], logprobs=options.logprobs is not None)
     return _generated(asked, exchange, endpoint.stream(prompt, options), reply)
 
 
 @router.post("/chat/completions/render", openapi_extra=_takes(ChatRequest))
-async def render_chat(request: Request, response: Response) -> Json:
+async def render_chat(request: Request) -> Json:
     """The exact prompt that the same request to `/v1/chat/completions` would give the engine."""
     asked = ChatRequest.parse(await request.body())
-    exchange, endpoint = await _admit(request, asked.model)
-    prompt = await endpoint.prepare(*asked.chat())
-    response.headers[RELEASE_HEADER] = exchange.release
-    text = endpoint.prompter.shown(prompt.messages or [], prompt.tools)
+    _, endpoint = await _admit(request, asked.model)
+    prompt, _ = await endpoint.prepare_chat(asked.chat(), asked.options())
+    text = endpoint.prompter.shown(prompt.messages or [], prompt.tools) + prompt.lead
     return {"prompt": text, "token_ids": prompt.ids, **truncation([prompt])}
 
 

@@ -1,0 +1,125 @@
+"""A release with no flags, through the gateway, beside llama.cpp called directly on the same file.
+
+Usage: python -m benchmarks.serving_speed [--rounds N] [135M] [360M]
+"""
+
+import argparse
+import asyncio
+import random
+import statistics
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from benchmarks import harness
+from benchmarks.llama_cpp_by_hand import FLAVOURS
+from modelyard import machine
+from modelyard.checks.prompts import long_prompt
+from modelyard.domain.generation import Message
+from modelyard.domain.launch import Launch
+from modelyard.domain.spec import Generation
+from modelyard.serving.endpoint import Endpoint
+from modelyard.serving.prompter import Prompter
+
+WINDOW, TURNS, REPLY = 1024, 30, 64
+SAMPLING = {"max_tokens": REPLY, "ignore_eos": True, "temperature": 1, "top_k": 40, "top_p": 1}
+OURS = "ours"
+Ask = Callable[..., Awaitable[Any]]
+
+
+class Work:
+    """Every prompt is new, so that no cache helps unless the work is a conversation."""
+
+    def __init__(self, launch: Launch, folder: Path) -> None:
+        self._prompter = Prompter.of_artifact(folder)
+        self._endpoint = Endpoint(launch, Generation(), self._prompter, sys.exit)
+        self._seeds = count(random.getrandbits(32))
+
+    def prompt(self, tokens: int) -> Any:
+        return long_prompt(self._endpoint, tokens, next(self._seeds))
+
+    def long(self, ask: Ask, n: int = 1) -> Awaitable[Any]:
+        return ask(self.prompt(1000), n=n)
+
+    def crowd(self, ask: Ask) -> Awaitable[Any]:
+        return asyncio.gather(*[ask(self.prompt(60)) for _ in range(16)])
+
+    async def chat(self, ask: Ask, *, drop_oldest: bool) -> None:
+        messages: list[Message] = [{"role": "system", "content": "You keep the harbour's ledger."}]
+        for said in [self.prompt(75) for _ in range(TURNS)]:
+            messages += said
+            while drop_oldest and len(self._prompter.encode(messages)) > WINDOW:
+                del messages[1]
+            reply = await ask(messages, model="long-chat")
+            messages.append({"role": "assistant", "content": reply["message"]["content"]})
+
+
+async def compare(size: str, work: Work, urls: dict[str, str], rounds: int) -> None:
+    async with harness.session() as client:
+
+        async def ask(side: str, messages: list[Message], **more: Any) -> Any:
+            body = {"model": "plain", "messages": messages, "min_p": 0} | SAMPLING | more
+            reply = await harness.post(client, f"{urls[side]}/v1/chat/completions", body)
+            assert [c["finish_reason"] for c in reply["choices"]] == ["length"] * body.get("n", 1)
+            return reply["choices"][0]
+
+        def report(name: str, ours: float, theirs: float, flavour: str) -> None:
+            times = f"{ours:.3g} s", f"{theirs:.3g} s"
+            harness.print_row(size, name, *times, f"{theirs / ours:.2f}", flavour)
+
+        for side in urls:
+            await ask(side, work.prompt(60))
+        kinds = {
+            "one short request": lambda ask: ask(work.prompt(60)),
+            "1,000 tokens in, 64 out": work.long,
+            "the same with 8 candidates": partial(work.long, n=8),
+            "16 short requests at once": work.crowd,
+        }
+        for name, kind in kinds.items():
+            times: dict[str, list[float]] = {side: [] for side in (OURS, *FLAVOURS[:2])}
+            for _ in range(rounds):
+                for side in times:
+                    times[side].append(await harness.timed(kind(partial(ask, side))))
+            ours, *theirs = map(statistics.median, times.values())
+            report(name, ours, *min(zip(theirs, FLAVOURS, strict=False)))
+        ours = await harness.timed(work.chat(partial(ask, OURS), drop_oldest=False))
+        for flavour in FLAVOURS[::2]:
+            theirs = await harness.timed(work.chat(partial(ask, flavour), drop_oldest=True))
+            report(f"a {TURNS}-turn chat", ours, theirs, flavour)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sizes", nargs="*", default=["135M", "360M"])
+    parser.add_argument("--rounds", type=int, default=3)
+    flags = parser.parse_args()
+    print(f"{machine.hardware()}\n")
+    harness.print_header("Model", "Work", "Ours", "llama.cpp", "Ratio", "Its best flags")
+    for size in flags.sizes:
+        with harness.modelyard() as (server, client, home), ExitStack() as stack:
+            source = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+            release = client.release(source, name="plain")
+            launch = client.launch_plan(release.id).launch
+            client.release(
+                source,
+                name="long-chat",
+                generation={"truncate": True, "max_input_tokens": WINDOW},
+                checks={"stress": {"enabled": False}},
+            )
+            stages = {stage.name: stage.seconds for stage in release.stages}
+            print(release.race, release.checks["fidelity"].summary, stages, file=sys.stderr)
+            folder = home / "artifacts" / launch.artifact.replace(":", "/")
+            argv = [sys.executable, "-m", "benchmarks.llama_cpp_by_hand", folder / launch.weights]
+            urls = {OURS: server.url} | {
+                flavour: stack.enter_context(harness.serving([*argv, "{port}", flavour])).url
+                for flavour in FLAVOURS
+            }
+            asyncio.run(compare(size, Work(launch, folder), urls, flags.rounds))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""One entrant's time in the race."""
+
+import asyncio
+import secrets
+import time
+
+from modelyard.checks.prompts import long_prompt
+from modelyard.checks.stress import INPUT_TOKENS, OUTPUT_TOKENS
+from modelyard.domain.generation import Options, Sampling
+from modelyard.domain.race import Workload
+from modelyard.domain.spec import Generation
+from modelyard.serving.endpoint import Endpoint
+
+_ROUNDS, _ENOUGH_SECONDS = 3, 3.0
+
+
+def workload_of(generation: Generation, context: int) -> Workload:
+    """The request that stress will time."""
+    length = min(INPUT_TOKENS, generation.max_input_tokens or context, context - OUTPUT_TOKENS - 1)
+    return Workload(input_tokens=length, output_tokens=OUTPUT_TOKENS, replies=1)
+
+
+async def best_time(endpoint: Endpoint, workload: Workload, give_up: float | None) -> float | None:
+    """The least of a few rounds, since noise only adds. None if none ends within `give_up`."""
+    endpoint = endpoint.with_settings(Generation())
+    sampling = Sampling(max_tokens=workload.output_tokens)
+    options = Options(sampling, workload.replies, ignore_eos=True)
+    times: list[float] = []
+    while len(times) < _ROUNDS and sum(times) < _ENOUGH_SECONDS:
+        seed = secrets.randbits(64)  # so that no cache helps
+        prompt = await asyncio.to_thread(long_prompt, endpoint, workload.input_tokens, seed)
+        started = time.perf_counter()
+        try:
+            async with asyncio.timeout(give_up):
+                await endpoint.complete(prompt, options)
+        except TimeoutError:
+            break
+        times.append(time.perf_counter() - started)
+    return min(times, default=None)

@@ -1,0 +1,82 @@
+"""Our own replica server on OpenVINO's paged attention, and the way to launch and call it.
+
+The server imports this module, `support` and `wire`. The rest runs only in a replica.
+"""
+
+import sys
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from importlib import metadata
+from pathlib import Path
+
+import aiohttp
+
+from modelyard import machine
+from modelyard.domain.generation import Delta, Options
+from modelyard.domain.launch import Address, Command, Launch
+from modelyard.engines.connection import Connection, engine_failed
+from modelyard.engines.openvino import support, wire
+from modelyard.settings import Settings
+
+# Slots share one cache and take of it only what they use, so they are nearly free.
+_USUAL_SLOTS = 16
+_REVISION = 1  # of our part of the engine. Raise it when its speed or its numbers change.
+
+
+class OpenVino:
+    def __init__(self, settings: Settings) -> None:
+        pass
+
+    def version(self) -> str:
+        return f"openvino {metadata.version('openvino')}, server {_REVISION}"
+
+    def launches(self, planned: Launch, folder: Path, slots: int | None) -> list[Launch]:
+        weights = folder / planned.weights
+        support.require_runnable(weights)
+        plain = {
+            "engine": "openvino",
+            "slots": slots or max(planned.slots, _USUAL_SLOTS),
+            "cache_tokens": planned.context * planned.slots,
+            # It keeps each matrix twice: as it was read, and laid out for the processor.
+            "memory_bytes": planned.memory_bytes + weights.stat().st_size,
+        }
+        return [planned.model_copy(update=plain | {"tuning": t}) for t in support.tunings()]
+
+    def command(self, launch: Launch, folder: Path) -> Command:
+        flags = {
+            "--model": folder / launch.weights,
+            "--port": "{port}",
+            "--context": launch.context,
+            "--cache-tokens": launch.cache_tokens,
+            "--threads": machine.cores(),
+        } | ({"--tuning": launch.tuning} if launch.tuning else {})
+        argv = [sys.executable, "-P", "-m", __name__]
+        argv += [str(word) for pair in flags.items() for word in pair]
+        return Command(argv=argv, env={"REPLICA_KEY": "{key}"})
+
+    def connect(
+        self, launch: Launch, address: Address, session: aiohttp.ClientSession
+    ) -> "OpenVinoReplica":
+        return OpenVinoReplica(Connection(address, session))
+
+
+class OpenVinoReplica:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def is_up(self) -> bool:
+        return await self._connection.is_up()
+
+    async def tokenize(self, text: str) -> None:
+        return None
+
+    async def generate(self, prompt: list[int], options: Options) -> AsyncGenerator[Delta, None]:
+        unfinished = options.n
+        body = wire.write_request(prompt, options)
+        async with aclosing(self._connection.events("/generate", body)) as events:
+            async for event in events:
+                for delta in wire.read_event(event):
+                    unfinished -= delta.finish is not None
+                    yield delta
+        if unfinished:
+            raise engine_failed("ended a reply before it was finished")

@@ -1,0 +1,108 @@
+"""A Llama or Qwen decoder as an OpenVINO graph, over the tokens of many sequences laid end to end.
+
+Norms and rotations are spelled in exactly the steps that OpenVINO knows how to fuse.
+"""
+
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as op
+
+from modelyard.engines.openvino.support import head_size
+from modelyard.engines.openvino.weights import ALL, Node, Rows, Weights
+
+# For each sequence: its tokens already in the cache, and where its new tokens and blocks begin.
+_PAGING = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")
+
+
+def _constant(value: Any, type: Any = None) -> Node:
+    return op.constant(np.asarray(value, type))
+
+
+class Graph:
+    def __init__(self, weights: Weights) -> None:
+        self._weights, self._inputs = weights, dict[str, Node]()
+        self._setting, self._head_size = weights.header.of_model, head_size(weights.header)
+        self._heads = self._setting("attention.head_count")
+        self._cached_heads = self._setting("attention.head_count_kv", self._heads)
+
+    def build(self) -> ov.Model:
+        """It gives the logits at the places in `wanted`."""
+        x = self._input("embeddings", [-1, self._setting("embedding_length")], ov.Type.f32)
+        layers = self._setting("block_count")
+        for layer in range(layers):
+            name = f"blk.{layer}"
+            attended = self._attention(self._norm(x, f"{name}.attn_norm"), layer)
+            if layer == layers - 1:  # the cache is written, and nothing else needs the other rows
+                wanted = self._input("wanted", [-1])
+                x, attended = (op.gather(each, wanted, _constant(0)) for each in (x, attended))
+            x = op.add(x, self._linear(attended, f"{name}.attn_output"))
+            x = op.add(x, self._feed_forward(self._norm(x, f"{name}.ffn_norm"), name))
+        table = "output" if "output.weight" in self._weights else "token_embd"
+        logits = self._linear(self._norm(x, "output_norm"), table)
+        return ov.Model([logits], list(self._inputs.values()))
+
+    def _input(self, name: str, shape: list[int], type: ov.Type = ov.Type.i32) -> Node:
+        if name not in self._inputs:
+            self._inputs[name] = op.parameter(shape, type, name=name)
+            self._inputs[name].output(0).set_names({name})
+        return self._inputs[name]
+
+    def _linear(self, x: Node, name: str, rows: Rows = ALL) -> Node:
+        x = op.matmul(x, self._weights.matrix(f"{name}.weight", rows), False, True)
+        if f"{name}.bias" in self._weights:
+            return op.add(x, _constant(self._weights.vector(f"{name}.bias")[None, rows]))
+        return x
+
+    def _norm(self, x: Node, name: str) -> Node:
+        epsilon = _constant(self._setting("attention.layer_norm_rms_epsilon"), "f")
+        mean_square = op.reduce_mean(op.power(x, _constant(2, "f")), _constant([-1]), True)
+        inverse = op.power(op.sqrt(op.add(mean_square, epsilon)), _constant(-1, "f"))
+        scale = _constant(self._weights.vector(f"{name}.weight"))
+        return op.multiply(op.multiply(x, inverse), scale)
+
+    def _feed_forward(self, x: Node, name: str) -> Node:
+        gate, up = self._linear(x, f"{name}.ffn_gate"), self._linear(x, f"{name}.ffn_up")
+        return self._linear(op.multiply(op.swish(gate), up), f"{name}.ffn_down")
+
+    def _rotated(self, x: Node, name: str, heads: int) -> Node:
+        size, rows = self._head_size, np.arange(heads * self._head_size)
+        if self._weights.header.fields["general.architecture"] == "llama":
+            rows = rows.reshape(heads, -1, 2).swapaxes(1, 2).ravel()  # GGUF interleaves the halves
+        x = op.reshape(self._linear(x, name, rows), _constant([0, heads, 1, size]), True)
+        if f"{name}_norm.weight" in self._weights:
+            x = self._norm(x, f"{name}_norm")
+        first, second = (
+            op.slice(x, _constant([start]), _constant([end]), _constant([1]), _constant([3]))
+            for start, end in ((0, size // 2), (size // 2, 2**63 - 1))
+        )
+        turned = op.concat([op.multiply(second, _constant(-1, "f")), first], -1)
+        cos, sin = (self._input(wave, [-1, 1, 1, size], ov.Type.f32) for wave in ("cos", "sin"))
+        x = op.add(op.multiply(x, cos), op.multiply(turned, sin))
+        return op.reshape(x, _constant([0, heads * size]), True)
+
+    def _attention(self, x: Node, layer: int) -> Node:
+        size, heads = self._head_size, self._cached_heads
+        zero, no_ints, no_floats = _constant(0, "i"), _constant([], "i"), _constant([], "f")
+        # In the order, and with the blanks, that OpenVINO's paged_attention_transformation gives.
+        inputs = [
+            self._rotated(x, f"blk.{layer}.attn_q", self._heads),
+            self._rotated(x, f"blk.{layer}.attn_k", heads),
+            self._linear(x, f"blk.{layer}.attn_v"),
+            self._input(f"key_cache.{layer}", [-1] * 4, ov.Type.dynamic),
+            self._input(f"value_cache.{layer}", [-1] * 4, ov.Type.dynamic),
+            *(self._input(name, [-1]) for name in _PAGING),
+            _constant(size**-0.5, "f"),
+            *(zero, no_floats),  # no sliding window, no ALiBi
+            self._input("max_context_len", []),
+            # No scores, rotation, sparsity, sinks, eviction or biases.
+            *(no_ints, no_ints, no_ints, no_floats, no_floats, zero, zero),
+            *(_constant(np.zeros([0] * 4), "f"), zero, no_ints, no_ints, no_ints, no_ints),
+            *(_constant([], "u1"), no_ints),
+        ]
+        attention = ov.op._PagedAttentionExtension([node.output(0) for node in inputs])
+        for part in "kv":
+            attention.get_rt_info()[f"num_{part}_heads"] = heads
+            attention.get_rt_info()[f"{part}_head_size"] = size
+        return op.reshape(attention.output(0), _constant([0, self._heads * size]), True)

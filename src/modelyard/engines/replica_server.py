@@ -1,0 +1,66 @@
+"""What our own replica servers have in common: loopback, a key, health, and errors."""
+
+import asyncio
+import os
+import secrets
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from modelyard import machine
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.release import MAX_BODY_BYTES
+
+Routes = Mapping[str, Handler]
+
+
+def serve(start: Callable[[], Awaitable[Routes]], port: int) -> None:
+    """Nothing listens until `start` has returned."""
+    with asyncio.Runner(loop_factory=machine.new_event_loop) as runner:
+        runner.run(_serve(start, port, f"Bearer {os.environ.pop('REPLICA_KEY')}".encode()))
+
+
+def keep_running(loop: Callable[[], None]) -> None:
+    """On a thread. If it breaks, the replica ends, to be restarted with a clean state."""
+
+    def run() -> None:
+        try:
+            loop()
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)
+
+    threading.Thread(target=run, daemon=True).start()
+
+
+def error_body(error: ModelyardError) -> dict[str, Any]:
+    return {"error": error.to_json()}
+
+
+async def _serve(start: Callable[[], Awaitable[Routes]], port: int, authorization: bytes) -> None:
+    @web.middleware
+    async def guarded(call: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            given = call.headers.get("Authorization", "").encode(errors="replace")
+            if call.path != "/health" and not secrets.compare_digest(given, authorization):
+                raise ModelyardError(Code.UNAUTHORIZED, "The replica's key is not valid.")
+            return await handler(call)
+        except ModelyardError as error:
+            return web.json_response(error_body(error), status=error.http_status)
+
+    async def health(call: web.Request) -> web.Response:
+        return web.json_response({"status": "ok"})
+
+    # Escaping can make what the gateway passes on longer than what it took in.
+    app = web.Application(middlewares=[guarded], client_max_size=8 * MAX_BODY_BYTES)
+    app.router.add_get("/health", health)
+    for path, handler in (await start()).items():
+        app.router.add_post(path, handler)
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", port, backlog=2048).start()
+    await asyncio.Event().wait()

@@ -1,0 +1,88 @@
+"""Tune: race the engines and their settings on this machine. The fastest goes on to verify."""
+
+import math
+
+from modelyard import machine
+from modelyard.checks.speed import best_time, workload_of
+from modelyard.domain.digest import digest_of
+from modelyard.domain.errors import ModelyardError
+from modelyard.domain.launch import Launch
+from modelyard.domain.race import Entrant, Race, Workload
+from modelyard.engines import DEFAULT_ENGINE, ENGINES
+from modelyard.pipeline import launches
+from modelyard.pipeline.run import Run, Skipped
+
+_OUTRUN = 3  # an entrant is stopped at this many times the best so far
+
+
+async def tune(run: Run) -> str | Skipped:
+    engine = run.release.spec.engine
+    if engine != "auto":
+        return await _settle_on(run, engine, f"The spec names {engine}.")
+    if run.services.settings.llama_server:
+        return await _settle_on(run, DEFAULT_ENGINE, "The setting llama_server names the engine.")
+    field, left_out = await _field(run)
+    if len(field) == 1:
+        return await _settle_on(run, field[0].engine, " ".join(e.reason for e in left_out))
+
+    workload = _workload(run, field[0].context)
+    versions = [(run.services.fleet.engine(each).version(), each.tuning) for each in field]
+    key = digest_of(field[0].artifact, workload, versions, machine.hardware())
+    race = known = await run.recall(Race, key)
+    if not race:
+        race = Race(workload=workload, entrants=[*await _run_race(run, field, workload), *left_out])
+        if all(entrant.outcome != "failed" for entrant in race.entrants):
+            await run.remember(key, race)  # a fault may pass, so its race is run again
+    assert race.leader
+    await run.set(
+        race=race, launch=await launches.of_entrant(run, race.leader), needs_replica=False
+    )
+    summary = f"{race.leader.name} is the fastest, at {race.leader.seconds:.3g} s."
+    return Skipped(f"Raced before. {summary}") if known else summary
+
+
+async def _settle_on(run: Run, engine: str, reason: str) -> Skipped:
+    plain, *_ = await launches.on_engine(run, engine)
+    await run.set(launch=plain, race=None, needs_replica=False)
+    return Skipped(reason)
+
+
+async def _field(run: Run) -> tuple[list[Launch], list[Entrant]]:
+    """Those that can race, and why the others cannot."""
+    release, field, left_out = run.release, list[Launch](), []
+    # A tuning trades precision for speed, which only verification can vouch for.
+    will_be_verified = release.checks.fidelity.enabled and release.inputs.original
+    for engine in ENGINES:
+        try:
+            plain, *tuned = await launches.on_engine(run, engine)
+            if engine != DEFAULT_ENGINE:  # which is the last resort, whatever it needs
+                await run.require_room([plain, *tuned])
+            field += [plain, *tuned] if will_be_verified else [plain]
+        except ModelyardError as error:
+            left_out.append(Entrant(engine=engine, outcome="skipped", reason=error.message))
+    return field, left_out
+
+
+def _workload(run: Run, context: int) -> Workload:
+    """Swept keys do not count, so that all of a sweep gets one winner and shares its replica."""
+    spec = run.release.spec
+    unswept = {key.removeprefix("generation."): None for key in spec.sweep}
+    return workload_of(spec.generation.model_copy(update=unswept), context)
+
+
+async def _run_race(run: Run, field: list[Launch], workload: Workload) -> list[Entrant]:
+    entrants: list[Entrant] = []
+    for number, launch in enumerate(field):
+        entrant = Entrant(engine=launch.engine, tuning=launch.tuning)
+        run.progress(number / len(field), f"timing {entrant.name}")
+        await run.set(launch=launch, needs_replica=False)
+        best = min((other.seconds for other in entrants if other.seconds), default=None)
+        try:
+            seconds = await best_time(await run.endpoint(), workload, best and _OUTRUN * best)
+            result = {"seconds": seconds, "outcome": "finished" if seconds else "outrun"}
+        except ModelyardError as error:
+            if launch is field[-1] and not best:
+                raise
+            result = {"outcome": "failed", "reason": error.message}
+        entrants.append(entrant.model_copy(update=result))
+    return sorted(entrants, key=lambda entrant: entrant.seconds or math.inf)

@@ -1,0 +1,172 @@
+"""The OpenVINO engine where engines go wrong: positions, quants, a full cache, bad requests."""
+
+import asyncio
+import os
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+from gguf import dequantize
+
+from modelyard import ModelyardError
+from modelyard.domain.generation import Delta, Options, Sampling
+from modelyard.domain.telemetry import NO_TELEMETRY
+from modelyard.engines.openvino import support
+from tests.support import checkpoints
+from tests.support.servers import engines_of, eventually
+from tests.support.workshop import Packaged
+
+RUNNABLE = [name for name in checkpoints.KINDS if name.startswith(("llama", "mistral", "qwen"))]
+
+
+@pytest.fixture(scope="module")
+def packaged(tiny, tmp_path_factory):
+    return Packaged(tiny(), tmp_path_factory.mktemp("openvino"))
+
+
+@pytest.mark.parametrize("name", RUNNABLE)
+async def test_it_computes_what_transformers_does_with_any_rope_scaling(name, tiny, tmp_path):
+    packaged = Packaged(tiny(name), tmp_path)
+
+    evidence = await packaged.verified(launch=packaged.launch(engine="openvino"))
+
+    assert evidence.verdict == "passed", evidence
+
+
+@pytest.mark.parametrize("tuning", support.TUNINGS)
+async def test_every_tuning_passes_on_8_bit_weights(tuning, tiny, tmp_path):
+    packaged = Packaged(tiny(), tmp_path, quant="q8_0")
+
+    evidence = await packaged.verified(0.05, packaged.launch(engine="openvino", tuning=tuning))
+
+    assert evidence.verdict == "passed", evidence
+
+
+@pytest.mark.parametrize("quant", ["q8_0", "q4_0", "f16", "bf16"])
+def test_no_weight_changes_its_value(quant, tiny, tmp_path):
+    import openvino as ov
+
+    from modelyard.engines.openvino.weights import Weights
+
+    weights, name = Weights(Packaged(tiny(), tmp_path, quant=quant).file), "blk.1.ffn_down.weight"
+    (info,) = (info for info in weights.header.tensors if info.name == name)
+
+    graph = ov.Model([weights.matrix(name)], [])
+    (given,) = ov.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})().values()
+
+    assert info.type.name.lower() == quant
+    np.testing.assert_array_equal(given, dequantize(weights._stored(name), info.type))
+
+
+@pytest.mark.parametrize(
+    ("name", "quant", "reason"),
+    [
+        ("gemma2", "q8_0", "does not run gemma2 models"),
+        ("llama", "q5_0", "does not run q5_0 weights"),
+        ("llama", "q4_k_m", "does not run q"),
+    ],
+)
+def test_what_it_cannot_run_is_refused_with_the_reason(
+    name, quant, reason, tiny, tmp_path, llama_cpp
+):
+    packaged = Packaged(tiny(name), tmp_path, quant=quant, quantizer=llama_cpp / "llama-quantize")
+
+    with pytest.raises(ModelyardError, match=reason):
+        packaged.launch(engine="openvino")
+
+
+@pytest.mark.parametrize(
+    ("known", "unknown"),
+    [(b"llama.rope.freq_base", b"llama.rope.freq_bass"), (b"0.ffn_up.w", b"0.ffn_xy.w")],
+)
+def test_an_unknown_setting_or_tensor_is_never_passed_over(known, unknown, packaged, tmp_path):
+    (tmp_path / "odd.gguf").write_bytes(packaged.file.read_bytes().replace(known, unknown))
+
+    with pytest.raises(ModelyardError, match="does not know"):
+        support.require_runnable(tmp_path / "odd.gguf")
+
+
+def test_a_sliding_window_that_it_would_lose_bounds_the_context(tiny, tmp_path):
+    assert Packaged(tiny("mistral"), tmp_path).launch(engine="openvino").context == 160
+
+
+async def greedy(replica, prompt, tokens, n=1, **options):
+    replies = [Delta(index) for index in range(n)]
+    asked = Options(Sampling(max_tokens=tokens, temperature=0), n, ignore_eos=True, **options)
+    async for delta in replica.generate(prompt, asked):
+        replies[delta.index].extend(delta)
+    return replies
+
+
+def likeliest(reply):
+    return [token.logprob for token in reply.tokens]
+
+
+async def test_a_full_cache_and_shared_prefixes_change_no_reply(packaged):
+    prompts = [[1, *range(300, 370), *range(400, 400 + 9 * n)] for n in range(6)]
+    one_context = packaged.launch(engine="openvino", cache_tokens=256)
+    async with packaged.served(one_context) as endpoint, endpoint.pool().replica() as replica:
+        alone = [(await greedy(replica, prompt, 24, logprobs=0))[0] for prompt in prompts]
+        together = await asyncio.gather(*(greedy(replica, p, 100, 2, logprobs=0) for p in prompts))
+
+    for expected, replies in zip(alone, together, strict=True):
+        for reply in replies:
+            assert (reply.count, reply.finish) == (100, "length")
+            assert likeliest(reply)[:24] == pytest.approx(likeliest(expected), abs=0.03)
+
+
+async def test_a_bad_request_fails_alone_and_health_answers_throughout(packaged):
+    launch = packaged.launch(engine="openvino")
+    async with packaged.served(launch) as endpoint, endpoint.pool().replica() as replica:
+        good = asyncio.gather(*(greedy(replica, [1, 300 + n], 250) for n in range(16)))
+        for prompt, options, message in [
+            ([1] * 250, {}, "takes 262 tokens of a context of 256"),
+            ([1, 640], {}, "outside the vocabulary"),
+            ([1], {"logit_bias": {9999: 1}}, "outside the vocabulary"),
+            ([1], {"schema": {"type": "nothing"}}, "cannot hold a reply"),
+        ]:
+            with pytest.raises(ModelyardError, match=message) as refusal:
+                await greedy(replica, prompt, 12, **options)
+            assert refusal.value.http_status == 400
+            assert await replica.is_up()
+
+        assert [reply.count for (reply,) in await good] == [250] * 16
+
+
+async def test_a_closed_stream_stops_the_work(tmp_path):
+    long = {"max_position_embeddings": 2**17}
+    source = checkpoints.write("llama", tmp_path / "long", config=long)
+    packaged = Packaged(source, tmp_path, context=2**17, slots=1)
+    launch = packaged.launch(engine="openvino")
+    async with packaged.served(launch) as endpoint, endpoint.pool().replica() as replica:
+        deltas = replica.generate([1], Options(Sampling(max_tokens=2**17 - 1), ignore_eos=True))
+        await anext(deltas)
+        await deltas.aclose()
+        (process,) = engines_of(packaged.file)
+
+        assert await asyncio.to_thread(eventually, lambda: process.cpu_percent(0.5) < 3, 20)
+
+
+def test_it_sends_no_telemetry_even_when_started_by_hand(packaged, tmp_path):
+    """Python's audit hook sees each attempt, and refuses it before anything leaves."""
+    program = """
+import runpy, sys
+def watch(event, arguments):
+    if event in ("urllib.Request", "socket.connect", "os.fork", "subprocess.Popen"):
+        print("attempt:", event, flush=True)
+        raise OSError("refused")
+sys.addaudithook(watch)
+runpy.run_module("modelyard.engines.openvino", run_name="__main__")
+"""
+    flags = f"--model {packaged.file} --port 0 --context 256 --cache-tokens 256 --threads 1"
+    env = {k: v for k, v in os.environ.items() if k not in (*NO_TELEMETRY, "CI")}
+    env |= {"HOME": str(tmp_path), "REPLICA_KEY": "key"}
+    argv = [sys.executable, "-c", program, *flags.split()]
+    with subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, text=True) as process:
+        eventually(psutil.Process(process.pid).net_connections)
+        process.kill()
+
+        assert "attempt" not in process.stdout.read()
+    assert not list(tmp_path.iterdir())  # where it would keep its client id

@@ -1,0 +1,106 @@
+"""JSON schemas and forced calls on the real engines. A random model writes no JSON by chance."""
+
+import json
+
+import jsonschema
+import openai
+import pytest
+from pydantic import BaseModel
+
+from tests.support.servers import HELLO, UNCHECKED
+
+SHORT = {"type": "string", "maxLength": 4}
+ORDER = {
+    "type": "object",
+    "properties": {"pattern": SHORT, "size": {"$ref": "#/$defs/size"}},
+    "required": ["pattern", "size"],
+    "additionalProperties": False,
+    "$defs": {"size": {"enum": ["small", "large"]}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "order", "parameters": ORDER}},
+    {"type": "function", "function": {"name": "wait"}},
+]
+
+
+def held_to(schema):
+    format = {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}
+    return {"response_format": format, "max_tokens": 150}
+
+
+def test_every_reply_keeps_to_its_schema_whatever_the_stop_strings(yard, model):
+    reply = yard.ask(model, n=4, stop='"', extra_body={"ignore_eos": True}, **held_to(ORDER))
+
+    for choice in reply.choices:
+        jsonschema.validate(json.loads(choice.message.content), ORDER)
+    assert [choice.finish_reason for choice in reply.choices] == ["stop"] * 4
+
+
+def test_the_official_client_parses_a_stream_into_its_model(yard, model):
+    class Answer(BaseModel):
+        agreed: bool
+
+    with yard.openai.chat.completions.stream(
+        model=model, messages=HELLO, response_format=Answer
+    ) as stream:
+        assert isinstance(stream.get_final_completion().choices[0].message.parsed, Answer)
+
+
+def test_json_mode_gives_an_object(yard, model):
+    reply = yard.ask(model, response_format={"type": "json_object"})
+
+    assert reply.choices[0].message.content.lstrip().startswith("{")
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "string", "pattern": r"^\d{3}-\d{2}$"},
+        {"type": "number", "minimum": 0.25, "maximum": 0.5, "multipleOf": 0.25},
+    ],
+)
+def test_a_bound_or_a_pattern_is_kept_or_refused(schema, yard, model):
+    if model == "on-llamacpp":
+        with pytest.raises(openai.BadRequestError, match="does not keep to"):
+            yard.ask(model, stream=True, **held_to(schema))
+    else:
+        for choice in yard.ask(model, n=4, **held_to(schema)).choices:
+            jsonschema.validate(json.loads(choice.message.content), schema)
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"type": "strng"}, "not valid"),
+        ({"properties": {"a": {"$ref": "other.json"}}}, "nothing is fetched"),
+        ({"description": "x" * 100_000}, "over the limit"),
+        ({"type": "array", "uniqueItems": True}, "cannot hold a reply"),
+        ({"$ref": "#/$defs/missing"}, "missing"),
+        ({"type": "integer", "enum": ["a"]}, "cannot hold a reply"),
+    ],
+)
+def test_a_bad_schema_is_a_400_for_that_request_alone(schema, message, yard, model):
+    with pytest.raises(openai.BadRequestError, match=message):
+        yard.ask(model, **held_to(schema))
+
+    assert yard.ask(model).choices
+
+
+@pytest.mark.parametrize(
+    "marks", ["<tool_call>", "[TOOL_CALLS]", '<|start_header_id|> "parameters"']
+)
+def test_a_call_can_be_forced_in_each_format(marks, yard, model, tiny, name):
+    template = "{# " + marks + " #}{{ messages[0].content }}"
+    engine, generation = model.removeprefix("on-"), {"chat_template": template}
+    yard.client.release(
+        tiny(), name=name, engine=engine, slots=4, checks=UNCHECKED, generation=generation
+    )
+    asked = {"tools": TOOLS, "max_tokens": 200}
+
+    named = yard.ask(name, tool_choice=TOOLS[0], **asked).choices[0]
+    *_, last = yard.ask(name, tool_choice="required", stream=True, **asked)
+
+    (call,) = named.message.tool_calls
+    assert (named.finish_reason, named.message.content) == ("tool_calls", None)
+    jsonschema.validate(json.loads(call.function.arguments), ORDER)
+    assert last.choices[0].delta.tool_calls[0].function.name in ("order", "wait")
