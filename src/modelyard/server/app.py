@@ -53,7 +53,7 @@ def create_app(
         telemetry=_NO_TELEMETRY,
     )
     app.state.services, app.state.info, app.state.installing = services, info, asyncio.Lock()
-    app.include_router(gateway.router)
+    app.router.routes += gateway.router.routes  # not included, which matches each request twice
     app.include_router(api.router)
     app.add_middleware(Gate, keyring=Keyring(services.database))
     metrics, log_prompts = Metrics(services.fleet), services.settings.log_prompts

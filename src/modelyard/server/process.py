@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import os
 import secrets
 import socket
@@ -66,6 +67,10 @@ class Server:
             self._thread.join()
 
     def wait(self) -> None:
+        """For a process that does nothing else from here on."""
+        # Requests make many short-lived objects, and collecting took a fifth of their time.
+        gc.freeze()
+        gc.set_threshold(20_000)
         while self._thread.is_alive():
             threading.Event().wait(0.5)  # not a join, which an interrupt leaves in a bad state
 

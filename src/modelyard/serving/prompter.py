@@ -18,6 +18,7 @@ from modelyard.serving.template import ChatTemplate
 # Put inside a control token that a message spells, so that it is not recognized. The tokenizer
 # splits there and drops it. Unicode reserves this code point for such private use.
 _BREAK = "\ufdd0"
+_SHORT_CHARACTERS = 500
 
 
 class Prompter:
@@ -102,7 +103,9 @@ class Prompter:
         return self.render(messages, tools).replace(_BREAK, "")
 
     def tokenize(self, text: str, *, framed: bool = False) -> list[int]:
-        # The batch call is the one that lets other threads run meanwhile.
+        if len(text) < _SHORT_CHARACTERS:
+            return list(self._tokenizer.encode(text, add_special_tokens=framed).ids)
+        # The batch call lets other threads run meanwhile, at the cost of waking a pool of its own.
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=framed)[0].ids)
 
     def decode(self, ids: list[int]) -> str:
