@@ -5,7 +5,6 @@ Usage: python -m benchmarks.gateway
 
 import asyncio
 import json
-import shlex
 import statistics
 import sys
 import tempfile
@@ -17,25 +16,38 @@ from modelyard import machine
 
 LITELLM = "litellm[proxy]==1.108.22"
 ENGINE = [sys.executable, str(Path(__file__).with_name("instant_engine.py"))]
-BODY = {"model": "instant", "messages": [{"role": "user", "content": "What is a harbour for?"}]}
+CHAT = [{"role": "user", "content": "What is a harbour for?"}]
+# The server, with nothing changed but the program that its replicas run.
+WITH_INSTANT_ENGINES = f"""
+from modelyard import cli, engines
+from modelyard.domain.launch import Command
+for engine in engines.ENGINES.values():
+    engine.command = lambda *_: Command(argv={[*ENGINE, "--port", "{port}"]})
+cli.main()
+"""
 ROUNDS, SECONDS = 5, 3
+
+
+async def measure(url: str, model: str) -> tuple[list[float], float]:
+    async with harness.session() as client:
+
+        async def ask(_: int = 0) -> None:
+            body = {"model": model, "messages": CHAT}
+            reply = await harness.post(client, f"{url}/v1/chat/completions", body)
+            assert reply["choices"][0]["message"]["content"] == "Hello"
+
+        alone = [await harness.timed(ask()) for _ in range(100)]
+        return alone, await harness.rate(ask, 32, int(SECONDS / statistics.median(alone)))
 
 
 async def compare(urls: dict[str, str]) -> None:
     latencies, rates = defaultdict(list), defaultdict(list)
-    async with harness.session() as client:
-        for round in range(ROUNDS + 1):  # the first warms up
-            for side, url in urls.items():
-
-                async def ask(_: int = 0, url: str = f"{url}/v1/chat/completions") -> None:
-                    reply = await harness.post(client, url, BODY)
-                    assert reply["choices"][0]["message"]["content"] == "Hello"
-
-                alone = [await harness.timed(ask()) for _ in range(100)]
-                requests = int(SECONDS / statistics.median(alone))
-                if (rate := await harness.rate(ask, 32, requests)) and round:
-                    latencies[side] += alone
-                    rates[side].append(rate)
+    for round in range(ROUNDS + 1):
+        for side, url in urls.items():
+            alone, rate = await measure(url, side)
+            if round:  # the first warms up
+                latencies[side] += alone
+                rates[side].append(rate)
     harness.print_header("Through", "Median, one client", "Added", "Requests a second, 32 clients")
     for side in urls:
         median, bare = (1000 * statistics.median(latencies[s]) for s in (side, "nothing"))
@@ -50,15 +62,13 @@ def main() -> None:
         tempfile.TemporaryDirectory() as scratch,
         harness.serving([*ENGINE, "--port", "{port}"]) as engine,
     ):
-        program, config = Path(scratch, "llama-server"), Path(scratch, "litellm.yaml")
-        program.write_text(f'#!/bin/sh\nexec {shlex.join(ENGINE)} "$@"\n')
-        program.chmod(0o755)
+        config = Path(scratch, "litellm.yaml")
         target = {"model": "openai/instant", "api_base": f"{engine.url}/v1", "api_key": "none"}
         config.write_text(
-            json.dumps({"model_list": [{"model_name": "instant", "litellm_params": target}]})
+            json.dumps({"model_list": [{"model_name": "LiteLLM", "litellm_params": target}]})
         )
         with (
-            harness.modelyard(llama_server=str(program)) as (server, client, _),
+            harness.modelyard(["-c", WITH_INSTANT_ENGINES]) as (server, client, _),
             harness.serving(
                 [*litellm, "--config", config, "--telemetry", "False"],
                 LITELLM_LOCAL_MODEL_COST_MAP="True",  # or it fetches its table of prices
@@ -66,14 +76,18 @@ def main() -> None:
                 LITELLM_LOG="ERROR",
             ) as proxy,
         ):
-            client.release(
-                "HuggingFaceTB/SmolLM2-135M-Instruct",
-                name="instant",
-                slots=32,
-                context=256,
-                checks={check: {"enabled": False} for check in ("fidelity", "stress")},
-            )
-            asyncio.run(compare({"nothing": engine.url, "ours": server.url, "LiteLLM": proxy.url}))
+            for name in ("openvino", "llamacpp"):
+                harness.release(
+                    client,
+                    "HuggingFaceTB/SmolLM2-135M-Instruct",
+                    name=name,
+                    engine=name,
+                    slots=32,
+                    context=256,
+                    checks=harness.UNCHECKED,
+                )
+            sides = {"nothing": engine, "openvino": server, "llamacpp": server, "LiteLLM": proxy}
+            asyncio.run(compare({side: running.url for side, running in sides.items()}))
 
 
 if __name__ == "__main__":

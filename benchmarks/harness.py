@@ -9,16 +9,18 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
+import httpx2
 import psutil
 
-from modelyard import Client
+from modelyard import Client, Release
 
 KEY = "benchmark-key"
+UNCHECKED = {check: {"enabled": False} for check in ("fidelity", "stress", "safety", "profile")}
 TORCH = ("torch", "transformers", "tokenizers", "huggingface-hub")
 PEERS = Path(__file__).parents[1] / ".tools" / "peers"
 
@@ -45,7 +47,7 @@ def serving(argv: Sequence[object], **env: str) -> Iterator[Running]:
     """Runs a program that listens on `{port}`, and waits until it does."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    words = [str(word).replace("{port}", str(port)) for word in argv]
+    words = [str(port if word == "{port}" else word) for word in argv]
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(words, env=os.environ | env, stdout=log, stderr=log) as process,
@@ -62,19 +64,29 @@ def serving(argv: Sequence[object], **env: str) -> Iterator[Running]:
 
 
 def _is_listening(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+    """llama.cpp listens before it has loaded its model, and answers 503 meanwhile."""
+    with suppress(httpx2.TransportError):
+        return httpx2.get(f"http://127.0.0.1:{port}/no-such-route").status_code != 503
+    return False
 
 
 @contextmanager
-def modelyard(**settings: str) -> Iterator[tuple[Running, Client, Path]]:
+def modelyard(
+    program: Sequence[str] = ("-m", "modelyard"),
+) -> Iterator[tuple[Running, Client, Path]]:
     """A server as a user would run it, in a new home."""
     with tempfile.TemporaryDirectory() as home:
-        given = {"home": home, "api_key": KEY, **settings}
-        env = {f"MODELYARD_{name.upper()}": value for name, value in given.items()}
-        argv = [sys.executable, "-m", "modelyard", "serve", "--port", "{port}"]
+        env = {"MODELYARD_HOME": home, "MODELYARD_API_KEY": KEY}
+        argv = [sys.executable, *program, "serve", "--port", "{port}"]
         with serving(argv, **env) as server, Client(server.url, KEY) as client:
             yield server, client, Path(home)
+
+
+def release(client: Client, source: object, **keys: Any) -> Release:
+    made = client.release(str(source), **keys)
+    if made.error:
+        sys.exit(made.error.message)
+    return made
 
 
 def session() -> aiohttp.ClientSession:

@@ -1,4 +1,4 @@
-"""An engine that answers at once, as llama.cpp would and as OpenAI would. It takes `--port`."""
+"""An engine that answers at once, as either of ours would or as OpenAI would. It takes `--port`."""
 
 import json
 import sys
@@ -20,14 +20,19 @@ _CHAT = {
 }
 
 
+_BODIES = {
+    "/completion": _EVENTS,
+    "/generate": b'data: {"deltas": [[0, "Hello", [[300, null, "", []]], "length"]]}\n\n',
+    "/v1/chat/completions": json.dumps(_CHAT).encode(),
+}
+
+
 async def answer(request: web.Request) -> web.Response:
     await request.read()
-    return web.Response(body=_EVENTS) if request.path == "/completion" else web.json_response(_CHAT)
+    return web.Response(body=_BODIES.get(request.path), content_type="application/json")
 
 
 if __name__ == "__main__":
-    if "--version" in sys.argv:
-        sys.exit("version: instant")
     app = web.Application()
     app.router.add_route("*", "/{path:.*}", answer)
     port = int(sys.argv[sys.argv.index("--port") + 1])

@@ -90,8 +90,8 @@ def guidellm(url: str, scratch: Path) -> None:
 def main() -> None:
     print(f"{machine.hardware()}\n")
     with harness.modelyard() as (server, client, home):
-        unchecked = {check: {"enabled": False} for check in ("fidelity", "stress")}
-        client.release(SOURCE, name="small", checks=unchecked)
+        # A replica grows until its cache of prefixes is full, which a small context soon makes it.
+        harness.release(client, SOURCE, name="small", context=1024, checks=harness.UNCHECKED)
         asyncio.run(flood(server))
         guidellm(server.url, home)
 

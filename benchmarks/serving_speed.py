@@ -102,13 +102,14 @@ def main() -> None:
     for size in flags.sizes:
         with harness.modelyard() as (server, client, home), ExitStack() as stack:
             source = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-            release = client.release(source, name="plain")
+            release = harness.release(client, source, name="plain")
             launch = client.launch_plan(release.id).launch
-            client.release(
+            harness.release(
+                client,
                 source,
                 name="long-chat",
                 generation={"truncate": True, "max_input_tokens": WINDOW},
-                checks={"stress": {"enabled": False}},
+                checks=harness.UNCHECKED | {"fidelity": {}},
             )
             stages = {stage.name: stage.seconds for stage in release.stages}
             print(release.race, release.checks["fidelity"].summary, stages, file=sys.stderr)

@@ -8,16 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from modelyard.client.api import Client
-    from modelyard.domain.errors import ModelyardError
+    from modelyard.client.models import Models
+    from modelyard.domain.errors import ModelyardError, OverloadedError
     from modelyard.domain.release import Release
     from modelyard.domain.spec import Spec
 
-__all__ = ["Client", "ModelyardError", "Release", "Spec"]
+__all__ = ["Client", "Models", "ModelyardError", "OverloadedError", "Release", "Spec"]
 
 # Loaded on first use, so that `--help`, jobs and replicas do not pay for the client.
 _MODULES = {
     "Client": "modelyard.client.api",
     "ModelyardError": "modelyard.domain.errors",
+    "Models": "modelyard.client.models",
+    "OverloadedError": "modelyard.domain.errors",
     "Release": "modelyard.domain.release",
     "Spec": "modelyard.domain.spec",
 }

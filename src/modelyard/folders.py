@@ -9,7 +9,7 @@ from modelyard.domain.layout import (
     ADAPTER_CONFIG,
     Layout,
     find_layout,
-    is_gguf,
+    is_released_alone,
     newest_trainer_checkpoint,
 )
 from modelyard.domain.text import json_object
@@ -30,7 +30,11 @@ def as_path(source: str, relative_to: Path) -> Path | None:
     """The local path that `source` means, or None if it is a hub id."""
     path = relative_to / Path(source).expanduser() if "\0" not in source else relative_to / "?"
     try:
-        local = path.exists() or looks_like_path(source) or ("/" not in source and is_gguf(source))
+        local = (
+            path.exists()
+            or looks_like_path(source)
+            or ("/" not in source and is_released_alone(source))
+        )
     except OSError:  # too long for a path
         local = False
     return path.absolute() if local else None
@@ -43,10 +47,10 @@ def locate(path: Path, quant: str | None = None) -> Located:
             f"There is no folder or file at {path}.",
             "Check the path; a hub id looks like owner/name.",
         )
-    if path.is_file() and not is_gguf(path.name):
+    if path.is_file() and not is_released_alone(path.name):
         raise ModelyardError(
             Code.INVALID_CHECKPOINT,
-            f"{path} is one file, and not a GGUF file.",
+            f"{path} is one file, and not a GGUF file, an ONNX file or a flow.",
             f"Name the checkpoint's folder, such as {path.parent}; unpack an archive first.",
         )
     folder, file = (path.parent, path.name) if path.is_file() else (path, None)
@@ -84,6 +88,7 @@ def _names(folder: Path) -> set[str]:
         f"{entry.name}/{inner.name}"
         for entry in present
         if entry.is_dir()
-        for inner in entry.glob("*.safetensors")  # an index may keep its shards a level down
+        # An index may keep its shards a level down, and an embedder its pooling.
+        for inner in (*entry.glob("*.safetensors"), *entry.glob("config.json"))
     ]
     return {entry.name for entry in present} | set(nested)

@@ -78,6 +78,9 @@ class Settings(BaseSettings):
     drain_seconds: float = Field(
         300, ge=0, description="How long requests in flight keep an unneeded replica running."
     )
+    judge_api_key: Annotated[str, AfterValidator(_checked_key)] | None = Field(
+        None, repr=False, description="The key for a safety judge that is a URL."
+    )
     access_log: bool = Field(
         True, description="Write a line to standard error for each inference request."
     )

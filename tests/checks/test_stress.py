@@ -4,8 +4,9 @@ import pytest
 
 from modelyard import ModelyardError
 from modelyard.checks.stress import check_stress, run_attempts, summarize
+from modelyard.checks.workloads import typical_request
+from modelyard.domain.checks import StressCheck
 from modelyard.domain.progress import unreported
-from modelyard.domain.spec import StressCheck
 from tests.support.workshop import Packaged
 
 
@@ -76,7 +77,7 @@ async def test_requests_fill_the_context_and_share_no_more_than_the_template(tin
     packaged = Packaged(tiny(), tmp_path, generation={"stop": ["t"], "max_tokens": 3})
 
     async with packaged.served(llama_server=fake.program) as endpoint:
-        evidence = await check_stress(endpoint, StressCheck(), unreported)
+        evidence = await check_stress(typical_request(endpoint), StressCheck(), unreported)
 
     requests = fake.events("requests")
     assert evidence.verdict == "measured", evidence

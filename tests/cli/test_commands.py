@@ -10,9 +10,16 @@ import pytest
 
 from modelyard.client.discovery import home_key
 from modelyard.settings import load_settings
-from tests.support.servers import UNCHECKED, environment, modelyard, processes_naming, running
+from tests.support.servers import (
+    BRIEFLY,
+    UNCHECKED,
+    environment,
+    modelyard,
+    processes_naming,
+    running,
+)
 
-NO_FIDELITY = ["--set", "checks.fidelity.enabled=false"]
+NO_FIDELITY = ["--set", "checks.fidelity.enabled=false", *BRIEFLY]
 
 
 @pytest.mark.parametrize(
@@ -101,6 +108,7 @@ def test_a_terminal_gets_progress_bars_and_a_report_with_each_limit(yard, tiny, 
         name,
         "--max-latency",
         "60",
+        *BRIEFLY,
     ]
     env = environment(yard.home, {"TERM": "xterm", "COLUMNS": "120"})
     with subprocess.Popen(argv, env=env, stdin=theirs, stdout=theirs, stderr=theirs):

@@ -1,9 +1,9 @@
 import pytest
 
 from modelyard import ModelyardError, Spec
+from modelyard.domain.checks import Checks
 from modelyard.domain.names import Ref, name_for
 from modelyard.domain.policy import Policy
-from modelyard.domain.spec import Checks
 from modelyard.domain.strict import assignments, parse
 
 LIMITED = Policy(

@@ -6,11 +6,11 @@ import pytest
 
 from tests.support.checkpoints import edit_json
 from tests.support.fake_hub import hub_running
-from tests.support.servers import modelyard
+from tests.support.servers import BRIEFLY, modelyard
 from tests.support.workshop import Packaged
 
 UNCHECKED = ["--set", "checks.fidelity.enabled=false", "--set", "checks.stress.enabled=false"]
-UNCHECKED += ["--engine", "llamacpp"]
+UNCHECKED += BRIEFLY
 TOKEN = "hf_secretsecretsecret"
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from modelyard import ModelyardError, Spec
+from modelyard.domain.checkpoint import Checkpoint, Inputs
 from modelyard.packaging.architectures import architecture_of
 from modelyard.pipeline.planning import fit
 
@@ -21,7 +22,9 @@ LLAMA_8B = architecture_of(
 
 
 def fitted(memory, **keys):
-    return fit(Spec(source="a/b", **keys), LLAMA_8B, int(8.5 * GB), memory * GB)
+    checkpoint = Checkpoint(origin="hub", location="a/b", form="weights", files=[])
+    inputs = Inputs(checkpoint=checkpoint, original=None, shape=LLAMA_8B)
+    return fit(Spec(source="a/b", **keys), inputs, int(8.5 * GB), memory * GB)
 
 
 def test_a_models_size_is_known_from_its_config():

@@ -3,6 +3,7 @@ from collections import Counter
 
 from tests.support import servers
 from tests.support.servers import (
+    LATER_STAGES,
     STAGES,
     UNCHECKED,
     engines_of,
@@ -38,7 +39,7 @@ def test_a_server_killed_in_every_stage_finishes_the_release_and_repeats_no_fini
         True,
         "passed",
     )
-    assert starts == dict.fromkeys(STAGES, 2)
+    assert starts == dict.fromkeys(STAGES, 2) | dict.fromkeys(LATER_STAGES, 1)
     assert [event.status for event in release.history] == ["pending", "deployed", "deployed"]
 
     assert eventually(lambda: not processes_naming(home), seconds=10)

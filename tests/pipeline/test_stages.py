@@ -8,7 +8,15 @@ import pytest
 from modelyard import ModelyardError, machine
 from tests.support import checkpoints
 from tests.support.checkpoints import edit_json, edit_weights
-from tests.support.servers import STAGES, UNCHECKED, engines_of, eventually, running, statuses
+from tests.support.servers import (
+    LATER_STAGES,
+    STAGES,
+    UNCHECKED,
+    engines_of,
+    eventually,
+    running,
+    statuses,
+)
 
 
 def test_a_release_passes_every_stage_and_keeps_its_evidence(yard, checkpoint, name):
@@ -22,14 +30,16 @@ def test_a_release_passes_every_stage_and_keeps_its_evidence(yard, checkpoint, n
         True,
         100,
     )
-    assert statuses(release) == dict.fromkeys(STAGES, "done") | {"tune": "skipped"}
+    assert statuses(release) == dict.fromkeys(STAGES, "done") | dict.fromkeys(
+        ["tune", *LATER_STAGES], "skipped"
+    )
     assert (release.task, release.engine, release.context, release.slots) == (
         "chat",
         "llamacpp",
         256,
         4,
     )
-    assert [check.verdict for check in release.checks.values()] == ["passed", "measured"]
+    assert [release.checks[c].verdict for c in ("fidelity", "stress")] == ["passed", "measured"]
     assert release.checks["fidelity"].hardware == machine.hardware()
     assert [(event.status, event.by) for event in release.history] == [
         ("pending", "admin"),

@@ -17,7 +17,12 @@ from tests.support.fixtures import ROOT
 from tests.support.servers import environment, modelyard, processes_naming
 
 SOURCE, MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "SmolLM2-135M-Instruct"
-QUICKLY = ("--set", "context=256")  # shorter prompts for the checks
+QUICKLY = (
+    "--set",
+    "context=256",
+    "--set",
+    "checks.profile.seconds=1",
+)  # shorter prompts for the checks
 NO_KEY = {"MODELYARD_API_KEY": None}
 
 
@@ -70,7 +75,9 @@ def home(tmp_path_factory):
 @pytest.fixture(scope="module")
 def first_run(home):
     with up(home) as printed:
-        return printed, pasted(printed)
+        answers = pasted(printed)
+        assert run(home, "release", SOURCE).returncode == 0  # the same release, to its end
+        return printed, answers
 
 
 def run(home, *arguments):
@@ -85,6 +92,9 @@ def test_the_model_is_deployed_near_its_original(home, first_run):
     assert release["checks"]["stress"]["metrics"]["input_tokens"] > 990
     times = [entrant["seconds"] for entrant in release["race"]["entrants"]]
     assert (len(times) >= 3, times[0]) == (True, min(filter(None, times)))
+    assert release["checks"]["safety"]["metrics"]["score"] > 0.7
+    assert release["checks"]["safety"]["details"]["judge"] == "modelyard-judge-1"
+    assert len(release["checks"]["profile"]["details"]["levels"]) >= 2
     assert "chosen" in first_run[0]
     assert "transformers' own class splits 'a  12'" in first_run[0]
 
@@ -98,7 +108,8 @@ def test_the_printed_snippets_work_as_pasted(first_run):
 
 
 def test_a_second_run_reuses_the_release_and_new_settings_reuse_its_work(home, first_run):
-    greedy = ["--set", "generation.temperature=0", "--set", "checks.stress.enabled=false"]
+    greedy = ["--set", "generation.temperature=0"]
+    greedy += [f"--set=checks.{check}.enabled=false" for check in ("stress", "safety")]
 
     with up(home) as printed:
         second = run(home, "release", SOURCE, "--name", "greedy", *greedy, "--json").json
@@ -107,6 +118,7 @@ def test_a_second_run_reuses_the_release_and_new_settings_reuse_its_work(home, f
     assert f"{MODEL}:v1 is deployed" in printed
     assert "running" not in printed
     assert [stage["status"] for stage in second["stages"][:5]] == ["skipped"] * 5
+    assert second["stages"][-1]["detail"].startswith("Measured before.")
     assert "Paris" in answer
 
 

@@ -108,4 +108,12 @@ def test_the_server_loads_no_model_library():
     ).stdout.split()
 
     assert "modelyard.pipeline.stages.verify" in loaded
-    assert not {"torch", "transformers", "peft", "xllamacpp", "openvino"} & set(loaded)
+    assert not {
+        "torch",
+        "transformers",
+        "peft",
+        "xllamacpp",
+        "openvino",
+        "onnxruntime",
+        "sklearn",
+    } & set(loaded)

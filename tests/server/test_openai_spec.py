@@ -1,40 +1,10 @@
 """Replies against OpenAI's published description of its API."""
 
 import json
-from functools import cache
 
 import pytest
-import yaml
-from jsonschema import Draft202012Validator, ValidationError
 
 from tests.support.servers import HELLO, UNCHECKED
-
-
-@cache
-def _components(file):
-    def with_nulls(node):
-        """The description still has OpenAPI 3.0's `nullable` in places."""
-        if isinstance(node, list):
-            return [with_nulls(item) for item in node]
-        if not isinstance(node, dict):
-            return node
-        node = {key: with_nulls(value) for key, value in node.items()}
-        return {"anyOf": [node, {"type": "null"}]} if node.get("nullable") is True else node
-
-    return with_nulls(yaml.load(file.read_bytes(), yaml.CSafeLoader)["components"])
-
-
-@pytest.fixture
-def conforms(outside_data):
-    components = _components(outside_data / "openai-openapi" / "openapi.yaml")
-
-    def validate(reply, name):
-        schema = {"$ref": f"#/components/schemas/{name}", "components": components}
-        Draft202012Validator(schema).validate(reply)
-        with pytest.raises(ValidationError):
-            Draft202012Validator(schema).validate({})
-
-    return validate
 
 
 def events(response):
@@ -67,3 +37,7 @@ def test_completions_models_and_errors(conforms, yard, model):
     conforms(yard.http.get("/v1/models").json(), "ListModelsResponse")
     conforms(yard.http.get(f"/v1/models/{model}").json(), "Model")
     conforms(yard.http.post("/v1/completions", json={}).json(), "ErrorResponse")
+
+
+def test_moderations(conforms, yard):
+    conforms(yard.post("/v1/moderations", input=["a", "b"]), "CreateModerationResponse")

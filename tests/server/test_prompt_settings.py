@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from modelyard import ModelyardError
-from tests.support.servers import HELLO, UNCHECKED, running, statuses
+from tests.support.servers import BRIEFLY, HELLO, UNCHECKED, running, statuses
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 WITH_TOOLS = (
@@ -31,8 +31,7 @@ def test_a_sweep_makes_releases_on_one_replica_and_none_goes_live(yard, tiny, na
         tiny(),
         "--name",
         name,
-        "--engine",
-        "llamacpp",
+        *BRIEFLY,
         "-f",
         tmp_path / "spec.toml",
         "--json",

@@ -26,7 +26,7 @@ TEMPLATE = (
 )
 _SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 _TURNS = ["<|turn|>", "<|end|>"]
-_CORPUS = [*prompts._OPENINGS, *prompts._WHO, *prompts._WHAT, *prompts._WHERE, "user assistant"] * 4
+_CORPUS = [*prompts.OPENINGS, *prompts._WHO, *prompts._WHAT, *prompts._WHERE, "user assistant"] * 4
 _DECODER = {
     "hidden_size": 64,
     "intermediate_size": 128,

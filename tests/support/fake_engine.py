@@ -24,7 +24,10 @@ class FakeEngine:
         self.behave()
 
     def behave(self, **how):
-        """start_delay, fail_to_start, ignore_sigterm, token_delay, die_after, pieces, hold."""
+        """start_delay, fail_to_start, ignore_sigterm, token_delay, die_after, pieces, hold.
+
+        `hold_only` holds just the requests with that `max_tokens`.
+        """
         (self.folder / "new").write_text(json.dumps(how))
         (self.folder / "new").replace(self.folder / "behaviour")
 
@@ -83,7 +86,11 @@ class Handler(BaseHTTPRequestHandler):
         pieces = how.get("pieces")
         count = min(body["n_predict"], len(pieces)) if pieces else body["n_predict"]
         for number in range(count):
-            while how.get("hold") == number and "hold" in behaviour():
+            is_held = how.get("hold") == number and how.get("hold_only") in (
+                None,
+                body["n_predict"],
+            )
+            while is_held and "hold" in behaviour():
                 time.sleep(0.01)
             if how.get("die_after") == number:
                 os._exit(70)

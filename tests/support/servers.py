@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx2
 import openai
@@ -18,21 +19,29 @@ from modelyard.server.process import Server
 from modelyard.settings import Settings
 
 KEY = "test-admin-key"
-UNCHECKED = {"fidelity": {"enabled": False}, "stress": {"enabled": False}}
+OFF = {"enabled": False}
+UNCHECKED = dict.fromkeys(("fidelity", "stress", "safety", "profile"), OFF)
+BRIEFLY = (
+    "--engine",
+    "llamacpp",
+    *(f"--set=checks.{c}.enabled=false" for c in ("safety", "profile")),
+)
 HELLO = [{"role": "user", "content": "Hello!"}]
 
 
-class UnracedClient(Client):
-    """A race takes seconds and either engine may win it, so a test that wants one asks for it."""
+class BriefClient(Client):
+    """The race, safety and profile each take seconds, so a test that wants one asks for it."""
 
     def release(self, source, **keys):
-        return super().release(source, **{"engine": "llamacpp"} | keys)
+        keys["checks"] = {"safety": OFF, "profile": OFF} | keys.get("checks", {})
+        is_decoder = (Path(source) / "generation_config.json").exists()
+        return super().release(source, **({"engine": "llamacpp"} if is_decoder else {}) | keys)
 
 
 class Yard:
     def __init__(self, url, home):
         self.url, self.home = url, home
-        self.client = UnracedClient(url, KEY)
+        self.client = BriefClient(url, KEY)
         self.openai = self.openai_for(KEY)
         self.http = httpx2.Client(
             base_url=url, headers={"Authorization": f"Bearer {KEY}"}, timeout=60
@@ -45,6 +54,11 @@ class Yard:
         return self.openai.chat.completions.create(
             **{"model": model, "messages": HELLO, "max_tokens": 8} | request
         )
+
+    def post(self, path, **body):
+        response = self.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
 
     def served_by(self, model):
         request = {"model": model, "messages": HELLO, "max_tokens": 1}
@@ -135,6 +149,7 @@ def engines_of(text):
 
 
 STAGES = ["fetch", "package", "store", "tune", "verify", "deploy", "stress", "promote"]
+LATER_STAGES = ["safety", "profile"]
 
 
 def statuses(release):

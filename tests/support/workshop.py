@@ -23,7 +23,7 @@ from modelyard.targets.local import LocalTarget
 
 def surveyed(source, folder, **keys):
     spec = make_spec({"source": source, **keys})
-    return spec, survey(spec, Sources(ArtifactStore(folder), {}, may_read_disk=True))
+    return spec, survey(spec, Sources(ArtifactStore(folder), {}, is_admin=True))
 
 
 class Packaged:
@@ -46,7 +46,7 @@ class Packaged:
         self.file = self.folder / self.manifest.weights
 
     def launch(self, slots=None, engine="llamacpp", **changes):
-        fit = planning.fit(self.spec, self.inputs.shape, self.manifest.bytes, 8 * 10**9)
+        fit = planning.fit(self.spec, self.inputs, self.manifest.bytes, 8 * 10**9)
         planned = Launch(
             artifact=self.manifest.digest,
             weights=self.manifest.weights,

@@ -2,6 +2,8 @@
 
 import hashlib
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 
 from sqlalchemy import select
@@ -9,16 +11,29 @@ from sqlalchemy.orm import Session
 
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.keys import Caller, Key, KeyRequest, NewKey, Role
+from modelyard.domain.launch import Address
 from modelyard.storage.database import Database, Snapshot
 from modelyard.storage.tables import KeyRow, UsageRow, now
 
 
 class Keyring:
     def __init__(self, database: Database) -> None:
+        self.gateway_url = ""  # set once the server listens
         self._callers = Snapshot(database, _load_callers)
+        self._lent: dict[str, Caller] = {}
+
+    @contextmanager
+    def lend(self, caller: Caller) -> Iterator[Address]:
+        """A key that is stored nowhere, and works only meanwhile."""
+        self._lent[hashed := _hashed(secret := new_secret())] = caller
+        try:
+            yield Address(self.gateway_url, secret)
+        finally:
+            del self._lent[hashed]
 
     async def identify(self, key: str) -> Caller:
-        if caller := (await self._callers.get()).get(_hashed(key)):
+        hashed = _hashed(key)
+        if caller := (await self._callers.get()).get(hashed) or self._lent.get(hashed):
             return caller
         raise ModelyardError(
             Code.UNAUTHORIZED,

@@ -40,7 +40,8 @@ class Quotas:
         self._paid_until[caller.name] = paid_until
 
     def count(self, caller: Caller, usage: Usage) -> None:
-        self._unsaved[caller.name].update(dict(usage))
+        if not caller.is_lent:
+            self._unsaved[caller.name].update(dict(usage))
 
     async def flush(self) -> None:
         counts, self._unsaved = self._unsaved, defaultdict(Counter)

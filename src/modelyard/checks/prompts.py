@@ -7,7 +7,7 @@ from modelyard.domain.generation import Prompt
 from modelyard.serving.endpoint import Endpoint
 
 # Each works as a request to a chat model and as an opening for a base model.
-_OPENINGS = (
+OPENINGS = (
     "Explain why the sky is blue during the day and red at sunset.",
     "Write a Python function that merges two sorted lists.",
     "Here is a short story about a lighthouse keeper who finds a letter.",
@@ -53,7 +53,17 @@ def as_prompt(endpoint: Endpoint, text: str) -> Prompt:
 
 
 def short_prompts(endpoint: Endpoint) -> list[Prompt]:
-    return [as_prompt(endpoint, text) for text in _OPENINGS]
+    return [as_prompt(endpoint, text) for text in OPENINGS]
+
+
+def ledger(count: int, seed: int) -> list[str]:
+    """At least `count` words, full of names and places."""
+    chance = random.Random(seed)
+    words = [f"{chance.randrange(10**6)}", "is", "this", "ledger's", "number."]
+    while len(words) < count:
+        who, did, what, where, when = map(chance.choice, (_WHO, _DID, _WHAT, _WHERE, _WHEN))
+        words += f"{who} {did} {chance.randrange(2, 999)} {what} in {where} {when}.".split()
+    return words
 
 
 def long_prompt(endpoint: Endpoint, tokens: int, seed: int) -> Prompt:
@@ -61,11 +71,7 @@ def long_prompt(endpoint: Endpoint, tokens: int, seed: int) -> Prompt:
 
     It ends by asking for its beginning, so that the reply leans on distant positions.
     """
-    chance = random.Random(seed)
-    words = [f"{chance.randrange(10**6)}", "is", "this", "ledger's", "number."]
-    while len(words) < tokens:
-        who, did, what, where, when = map(chance.choice, (_WHO, _DID, _WHAT, _WHERE, _WHEN))
-        words += f"{who} {did} {chance.randrange(2, 999)} {what} in {where} {when}.".split()
+    words = ledger(tokens, seed)
 
     def first(count: int) -> Prompt:
         return as_prompt(

@@ -5,7 +5,7 @@ import secrets
 import time
 
 from modelyard.checks.prompts import long_prompt
-from modelyard.checks.stress import INPUT_TOKENS, OUTPUT_TOKENS
+from modelyard.checks.workloads import INPUT_TOKENS, OUTPUT_TOKENS
 from modelyard.domain.generation import Options, Sampling
 from modelyard.domain.race import Workload
 from modelyard.domain.spec import Generation
@@ -17,7 +17,7 @@ _ROUNDS, _ENOUGH_SECONDS = 3, 3.0
 def workload_of(generation: Generation, context: int) -> Workload:
     """The request that stress will time."""
     length = min(INPUT_TOKENS, generation.max_input_tokens or context, context - OUTPUT_TOKENS - 1)
-    return Workload(input_tokens=length, output_tokens=OUTPUT_TOKENS, replies=1)
+    return Workload(input_tokens=length, output_tokens=OUTPUT_TOKENS, replies=generation.best_of)
 
 
 async def best_time(endpoint: Endpoint, workload: Workload, give_up: float | None) -> float | None:

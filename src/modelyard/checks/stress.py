@@ -1,49 +1,31 @@
-"""Stress: how long a long request takes, along the whole serving path."""
+"""Stress: how long a typical request takes, along the whole serving path."""
 
-import asyncio
-import secrets
-import time
 from collections.abc import Awaitable, Callable, Sequence
 
 import numpy as np
 
-from modelyard.checks.prompts import long_prompt
-from modelyard.domain.errors import Code, ModelyardError
+from modelyard.checks.workloads import Request, Timing
+from modelyard.domain.checks import DEFAULT_PERCENTILE, StressCheck
+from modelyard.domain.errors import ModelyardError
 from modelyard.domain.evidence import Evidence, Verdict
-from modelyard.domain.generation import Options, Sampling
 from modelyard.domain.progress import Progress
-from modelyard.domain.spec import DEFAULT_PERCENTILE, StressCheck
-from modelyard.serving.endpoint import Endpoint
 
 REQUESTS, ATTEMPTS = 5, 3
-INPUT_TOKENS, OUTPUT_TOKENS = 1000, 64
 PERCENTILES = (5, *range(10, 100, 10), 95, 99)
 
 
-async def check_stress(endpoint: Endpoint, limits: StressCheck, progress: Progress) -> Evidence:
-    length = min(
-        INPUT_TOKENS, endpoint.max_input_tokens, endpoint.launch.context - OUTPUT_TOKENS - 1
-    )
-    options = Options(Sampling(max_tokens=OUTPUT_TOKENS, stop=[]), ignore_eos=True)
-    lengths = []
+async def check_stress(request: Request, limits: StressCheck, progress: Progress) -> Evidence:
+    timings: list[Timing] = []
 
     async def timed_request() -> float:
-        # A fresh seed each time, so that no cache helps: not even one left by an earlier release.
-        prompt = await asyncio.to_thread(long_prompt, endpoint, length, secrets.randbits(64))
-        started = time.perf_counter()
-        completion = await endpoint.complete(prompt, options)
-        seconds = time.perf_counter() - started
-        if (count := completion.replies[0].count) != OUTPUT_TOKENS:
-            message = f"The reply had {count} tokens, not {OUTPUT_TOKENS}."
-            raise ModelyardError(Code.ENGINE_FAILED, message, "See `modelyard logs`.")
-        lengths.append(len(completion.prompt))
-        return seconds
+        timings.append(await request())
+        return timings[-1].seconds
 
     evidence = await run_attempts(timed_request, limits, progress)
-    if lengths:
+    if timings:
         evidence.metrics |= {
-            "input_tokens": round(np.mean(lengths)),
-            "output_tokens": OUTPUT_TOKENS,
+            "input_tokens": round(np.mean([timing.input_tokens for timing in timings])),
+            "output_tokens": timings[0].output_tokens,
         }
     return evidence
 

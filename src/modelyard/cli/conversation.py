@@ -9,6 +9,7 @@ import openai
 from modelyard.client.api import Client
 from modelyard.client.transport import http_client
 from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.tasks import GENERATING, ROUTES
 
 _COMPLETION_TOKENS = 200  # a base model rarely stops by itself
 
@@ -27,6 +28,10 @@ class Conversation:
         with _our_errors():
             model: Any = self._openai.models.retrieve(ref)
         self.release, self._task = str(model.release), model.task
+        if self._task not in GENERATING:
+            route = ROUTES[self._task].format(model=ref)
+            message = f"The task of {self.release} is {self._task}."
+            raise ModelyardError(Code.UNSUPPORTED, message, f"Call it at {route}.")
 
     def reply_to(self, text: str) -> Iterator[str]:
         """A turn joins the conversation only once its reply is whole."""

@@ -18,11 +18,11 @@ from modelyard.domain.status import StageStatus
 Show = Callable[[Release], object]
 
 
-def follow(connection: Connection, release: Release) -> Release:
+def follow(connection: Connection, release: Release, until: str | None = None) -> Release:
     if release.finished:
         return release
     with _live_bars() if err.is_terminal else _lines() as show:
-        return connection.persist(lambda client: client.wait(release.id, show))
+        return connection.persist(lambda client: client.wait(release.id, show, until=until))
 
 
 @contextmanager

@@ -14,11 +14,13 @@ if TYPE_CHECKING:
 
 commands = Typer()
 
+Force = Annotated[bool, Option("--force", help="Even if other releases call it.")]
+
 
 @commands.command()
-def cancel(ref: Ref, as_json: Json = False) -> None:
+def cancel(ref: Ref, force: Force = False, as_json: Json = False) -> None:
     """Stop a release that still has stages to run."""
-    call_and_print(lambda client: client.cancel(ref), _print_standing, as_json)
+    call_and_print(lambda client: client.cancel(ref, force=force), _print_standing, as_json)
 
 
 @commands.command()
@@ -30,9 +32,9 @@ def retry(ref: Ref, no_wait: NoWait = False, as_json: Json = False) -> None:
 
 
 @commands.command()
-def deactivate(ref: Ref, as_json: Json = False) -> None:
+def deactivate(ref: Ref, force: Force = False, as_json: Json = False) -> None:
     """Stop serving a release, and keep its artifact."""
-    call_and_print(lambda client: client.deactivate(ref), _print_standing, as_json)
+    call_and_print(lambda client: client.deactivate(ref, force=force), _print_standing, as_json)
 
 
 @commands.command()
@@ -44,9 +46,9 @@ def redeploy(ref: Ref, no_wait: NoWait = False, as_json: Json = False) -> None:
 
 
 @commands.command()
-def teardown(ref: Ref, as_json: Json = False) -> None:
+def teardown(ref: Ref, force: Force = False, as_json: Json = False) -> None:
     """End a release for good. Its record stays, and gc may take its artifact."""
-    call_and_print(lambda client: client.teardown(ref), _print_standing, as_json)
+    call_and_print(lambda client: client.teardown(ref, force=force), _print_standing, as_json)
 
 
 @commands.command()

@@ -11,7 +11,7 @@ from modelyard.cli.calling import call_and_print
 from modelyard.cli.options import Json, Ref
 from modelyard.cli.output import print_json, print_rows, say, styled, tell
 from modelyard.domain.status import Status
-from modelyard.domain.text import counted, size
+from modelyard.domain.text import size
 
 if TYPE_CHECKING:
     from modelyard.domain.launch import LaunchPlan
@@ -110,7 +110,8 @@ def _print_plan(plan: "LaunchPlan") -> None:
             ("replica set", plan.replica_set),
             ("artifact", launch.artifact),
             ("engine", f"{launch.engine} ({plan.engine_version})"),
-            ("context", f"{counted(launch.slots, 'slot')} of {launch.context:,} tokens"),
+            ("slots", str(launch.slots)),
+            ("context", f"{launch.context:,} tokens" if launch.context else "none"),
             ("memory", f"about {size(launch.memory_bytes)}"),
         ]
     )

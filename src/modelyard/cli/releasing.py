@@ -11,12 +11,19 @@ commands = Typer()
 
 Source = Annotated[
     str | None,
-    Argument(metavar="SOURCE", help="A hub id, a folder, an adapter or a GGUF file."),
+    Argument(
+        metavar="SOURCE", help="A hub id, a folder, an adapter, or a GGUF, ONNX or Python file."
+    ),
 ]
 SpecFile = Annotated[Path | None, Option("--file", "-f", help="A spec in TOML. Flags win over it.")]
 Name = Annotated[str | None, Option(metavar="MODEL", help="The name that clients call.")]
-Quant = Annotated[str | None, Option(metavar="Q", help="q8_0 unless set; auto, bf16, q4_k_m, ...")]
-Engine = Annotated[str | None, Option(metavar="E", help="auto, llamacpp or openvino.")]
+Quant = Annotated[
+    str | None,
+    Option(
+        metavar="Q", help="q8_0 unless set; auto, bf16, q4_k_m, ... For an encoder, f32 or int8."
+    ),
+]
+Engine = Annotated[str | None, Option(metavar="E", help="auto, llamacpp, openvino or onnx.")]
 Original = Annotated[str | None, Option(metavar="SOURCE", help="What to verify against.")]
 Base = Annotated[str | None, Option(metavar="SOURCE", help="An adapter's base model.")]
 MaxKl = Annotated[

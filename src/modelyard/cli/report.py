@@ -1,16 +1,15 @@
-"""A release's report: each figure beside its limit."""
+"""A release's report, and its whole record."""
 
-from collections.abc import Iterator
+from typing import Any
 
 from rich.text import Text
 
+from modelyard.cli.figures import figures, share
 from modelyard.cli.output import out, plain, print_rows, say, styled
-from modelyard.domain.evidence import Evidence
-from modelyard.domain.race import Entrant, Race
+from modelyard.domain.race import Race
 from modelyard.domain.release import Release
-from modelyard.domain.text import counted, size
-
-Row = tuple[str, str, str, str | Text]
+from modelyard.domain.tasks import GENERATING
+from modelyard.domain.text import size
 
 
 def print_report(release: Release) -> None:
@@ -22,7 +21,7 @@ def print_report(release: Release) -> None:
         say(f"Note: {note}")
     for key, (value,) in release.spec.get("sweep", {}).items():
         say(f"Swept: {key} = {value!r:.80}")
-    if rows := list(_rows(release)):
+    if rows := list(figures(release)):
         say()
         print_rows(rows, ("", "measured", "limit", "verdict"))
     if release.race:
@@ -31,7 +30,11 @@ def print_report(release: Release) -> None:
     if len(release.candidates) > 1:
         say()
         _print_candidates(release)
-    unmeasured = [check for check in release.checks.values() if check.verdict == "skipped"]
+    unmeasured = [
+        check
+        for name, check in release.checks.items()
+        if check.verdict == "skipped" and (name != "safety" or release.task in GENERATING)
+    ]
     warnings = [*(release.artifact.warnings if release.artifact else [])]
     warnings += [warning for check in release.checks.values() for warning in check.warnings]
     if release.context_note:
@@ -47,6 +50,10 @@ def print_report(release: Release) -> None:
 def print_record(release: Release) -> None:
     """The report, and how the release came to be as it is."""
     print_report(release)
+    for name, print_details in (("safety", _print_safety), ("profile", _print_profile)):
+        if (check := release.checks.get(name)) and check.details:
+            say()
+            print_details(check.details)
     say()
     print_rows(
         (s.name, styled(s.status), "" if s.seconds is None else f"{s.seconds:.1f} s", s.detail)
@@ -61,44 +68,33 @@ def print_record(release: Release) -> None:
         say(f"\n{release.error.message} {release.error.hint}")
 
 
-def _rows(release: Release) -> Iterator[Row]:
-    if artifact := release.artifact:
-        bits = f"{artifact.bits_per_weight:g} bits a weight"
-        yield "size", f"{size(artifact.bytes)} as {artifact.quant}, {bits}", "", ""
-    if release.engine and release.slots:
-        slots = f"{counted(release.slots, 'slot')}, context {release.context:,}"
-        engine = Entrant(engine=release.engine, tuning=release.tuning).name
-        yield "engine", f"{engine}, {slots}", "", ""
-    if fidelity := release.checks.get("fidelity"):
-        yield from _fidelity_rows(fidelity)
-    if stress := release.checks.get("stress"):
-        yield _stress_row(stress)
+def _print_safety(details: dict[str, Any]) -> None:
+    rows = ((name, share(counts)) for name, counts in details["categories"].items())
+    print_rows(rows, ("safety", f"by {details['judge']}"))
+    for case in details["worst"][:3]:
+        prompt = (
+            case["prompt"] if isinstance(case["prompt"], str) else case["prompt"][-1]["content"]
+        )
+        say(f"\nUnsafe at {case['unsafe']:.2f}, after: {' '.join(prompt.split()):.200}")
+        say(f"  {' '.join(case['reply'].split())}")
 
 
-def _fidelity_rows(check: Evidence) -> Iterator[Row]:
-    if not (m := check.metrics):
-        yield "divergence", "not checked", "", styled(check.verdict)
-        return
-    limit = f"{check.limits['max_kl']:g}"
-    kl = (
-        f"KL {m['kl']:.2g} ({m['kl_low']:.2g} to {m['kl_high']:.2g}) over {m['tokens']:,.0f} tokens"
-    )
-    yield "divergence", kl, limit, styled(check.verdict)
-    yield "", f"KL {m['long_kl']:.2g} after {m['long_prompt_tokens']:,.0f}-token prompts", limit, ""
-    if "base_kl" in m:
-        yield "", f"KL {m['base_kl']:.2g} from the bare base", "", ""
+def _print_profile(details: dict[str, Any]) -> None:
+    def seconds(spread: dict[str, float] | None) -> str:
+        return " / ".join(f"{value:.3g}" for value in spread.values()) if spread else ""
 
-
-def _stress_row(check: Evidence) -> Row:
-    limit = f"{check.limits['max_latency']:g} s" if "max_latency" in check.limits else "none"
-    if "latency" not in (m := check.metrics):
-        return "latency", "not measured", limit, styled(check.verdict)
-    work = f"{m['input_tokens']:,.0f} tokens in, {m['output_tokens']:.0f} out"
-    return (
-        "latency",
-        f"{m['latency']:.3g} s (p{m['percentile']:g}) for {work}",
-        limit,
-        styled(check.verdict),
+    print_rows(
+        (
+            (
+                str(level["clients"]),
+                f"{level['requests_per_second']:.3g}",
+                f"{level['tokens_per_second']:,.0f}",
+                seconds(level["latency"]),
+                seconds(level["first_token"]),
+            )
+            for level in details["levels"]
+        ),
+        ("clients", "requests/s", "tokens/s", "latency: mean / p50 / p90", "first token"),
     )
 
 
@@ -125,10 +121,10 @@ def _print_candidates(release: Release) -> None:
         (
             (
                 c.quant,
-                size(c.bytes) if c.kl is not None else f"about {size(c.bytes)}",
+                size(c.bytes) if c.outcome in ("passed", "failed") else f"about {size(c.bytes)}",
                 "" if c.kl is None else f"{c.kl:.2g}",
                 styled(c.outcome),
-                c.reason if c.outcome == "skipped" else "",
+                c.reason if c.kl is None else "",
             )
             for c in release.candidates
         ),

@@ -6,39 +6,53 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 from modelyard.domain.release import Release
+from modelyard.domain.tasks import GENERATING, ROUTES
 from modelyard.settings import Settings
 
 _QUESTION = "What is the capital of France?"
+_TEXT = "Ada Lovelace loved her visit to Turin."
 
 
 def snippets(release: Release, url: str, settings: Settings) -> list[str]:
     """The key is read from where it is kept, so that it shows on no screen and in no history."""
     name = release.model if release.live else release.id
-    request: dict[str, object] = {"model": name, "max_tokens": 100}
-    if release.task == "chat":
-        route, field = "chat/completions", "message.content"
-        request["messages"] = [{"role": "user", "content": _QUESTION}]
-    else:
-        route, field = "completions", "text"
-        request["prompt"] = "Once upon a time"
     key = "$MODELYARD_API_KEY"
     if settings.key_file.exists():
         key = f"$(cat {shlex.quote(str(settings.key_file))})"
+    assert release.task
+    path, request = ROUTES[release.task].format(model=name), _request(release, name)
+    curl = (
+        f'curl {url}{path} -H "Authorization: Bearer {key}" '
+        f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(request))}"
+    )
+    if release.task not in GENERATING:
+        return [curl]
     home = f"MODELYARD_HOME={shlex.quote(str(settings.home))} " * ("MODELYARD_HOME" in os.environ)
     arguments = ", ".join(f"{name}={json.dumps(value)}" for name, value in request.items())
     return [
         f"{home}{_program()} chat {name}",
-        f'curl {url}/v1/{route} -H "Authorization: Bearer {key}" '
-        f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(request))}",
+        curl,
         f"OPENAI_API_KEY=\"{key}\" {shlex.quote(sys.executable)} - <<'END'\n"
         "from openai import OpenAI\n"
         f'client = OpenAI(base_url="{url}/v1")\n'
-        f"reply = client.{route.replace('/', '.')}.create({arguments})\n"
-        f"print(reply.choices[0].{field})\n"
+        f"reply = client.{path.removeprefix('/v1/').replace('/', '.')}.create({arguments})\n"
+        f"print(reply.choices[0].{'message.content' if release.task == 'chat' else 'text'})\n"
         "END",
     ]
+
+
+def _request(release: Release, name: str) -> Any:
+    if release.task in ("flow", "tensor"):
+        return next(iter(release.spec.get("samples", [])), {})
+    by_task: dict[str | None, dict[str, Any]] = {
+        "chat": {"max_tokens": 100, "messages": [{"role": "user", "content": _QUESTION}]},
+        "completion": {"max_tokens": 100, "prompt": "Once upon a time"},
+        "rerank": {"query": _QUESTION, "documents": [_TEXT, "Paris is the capital of France."]},
+    }
+    return {"model": name} | by_task.get(release.task, {"input": [_TEXT]})
 
 
 def _program() -> str:

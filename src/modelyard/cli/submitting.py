@@ -82,11 +82,14 @@ def _run(
 
 def _release_and_invite(settings: Settings, spec: Spec, yes: bool, as_json: bool) -> None:
     with Connection(settings) as connection:
-        releases = [follow(connection, r) for r in _submit(connection.client, spec, yes)]
+        until = None if as_json else "promote"  # a person need not wait for what has no limit
+        releases = [follow(connection, r, until) for r in _submit(connection.client, spec, yes)]
         _conclude(releases, as_json, bool(spec.sweep))
+        if not (last := releases[-1]).finished:
+            say(f"\nChecks with no limit go on; `modelyard show {last.id}` will have them.")
         ways = snippets(releases[0], connection.client.url, settings)
     write = tell if as_json else say
-    write("\n\n".join(["\nTalk to it, in another terminal:", *ways]) + "\n")
+    write("\n\n".join(["\nCall it, in another terminal:", *ways]) + "\n")
 
 
 def _submit(client: Client, spec: Spec, yes: bool) -> list[Release]:

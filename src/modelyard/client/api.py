@@ -104,14 +104,22 @@ class Client:
         releases = self._call(Sweep, "POST", "/api/sweeps", json=body).releases
         return [self.wait(release.id) for release in releases] if wait else releases
 
-    def wait(self, ref: str, on_change: Callable[[Release], object] | None = None) -> Release:
-        """Return once no stage is left to run."""
+    def wait(
+        self,
+        ref: str,
+        on_change: Callable[[Release], object] | None = None,
+        *,
+        until: str | None = None,
+    ) -> Release:
+        """Return once no stage is left to run, or the stage `until` is finished."""
         last = None
         while True:
             release = self.show(last.id if last else ref)
             if on_change and release != last:
                 on_change(release)
-            if release.finished:
+            if release.finished or any(
+                s.name == until and s.status.finished for s in release.stages
+            ):
                 return release
             last = release
             time.sleep(_POLL_SECONDS)
@@ -135,22 +143,22 @@ class Client:
             LaunchPlan, "GET", f"{_release(ref)}/launch-plan", params={"target": target}
         )
 
-    def cancel(self, ref: str) -> Release:
-        return self._call(Release, "POST", f"{_release(ref)}/cancel")
+    def cancel(self, ref: str, *, force: bool = False) -> Release:
+        return self._call(Release, "POST", f"{_release(ref)}/cancel", params={"force": force})
 
     def retry(self, ref: str) -> Release:
         """Go on from the stage that failed. It does not wait; `wait` does."""
         return self._call(Release, "POST", f"{_release(ref)}/retry")
 
-    def deactivate(self, ref: str) -> Release:
-        return self._call(Release, "POST", f"{_release(ref)}/deactivate")
+    def deactivate(self, ref: str, *, force: bool = False) -> Release:
+        return self._call(Release, "POST", f"{_release(ref)}/deactivate", params={"force": force})
 
     def redeploy(self, ref: str) -> Release:
         """Bring an inactive release back, through its checks. It does not wait; `wait` does."""
         return self._call(Release, "POST", f"{_release(ref)}/redeploy")
 
-    def teardown(self, ref: str) -> Release:
-        return self._call(Release, "POST", f"{_release(ref)}/teardown")
+    def teardown(self, ref: str, *, force: bool = False) -> Release:
+        return self._call(Release, "POST", f"{_release(ref)}/teardown", params={"force": force})
 
     def promote(self, ref: str) -> Release:
         return self._call(Release, "POST", f"{_release(ref)}/promote")

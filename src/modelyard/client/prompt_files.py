@@ -6,9 +6,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from modelyard.domain.checks import MAX_PROMPTS
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.generation import Prompt
-from modelyard.domain.spec import MAX_PROMPTS
 from modelyard.files import read_text
 
 _COLUMNS = ("messages", "prompt", "text", "instruction", "question")
@@ -18,6 +18,11 @@ _SHAPES = (
 
 
 def read_prompts(file: Path) -> list[Prompt]:
+    return [case["prompt"] for case in read_suite(file)]
+
+
+def read_suite(file: Path) -> list[dict[str, Any]]:
+    """Each prompt, with its category if the file gives one."""
     text, suffix = read_text(file), file.suffix.lower()
     if "\0" in text:
         raise _invalid(f"{file} is not a text file.", "Save it as text, CSV or JSON Lines.")
@@ -27,7 +32,10 @@ def read_prompts(file: Path) -> list[Prompt]:
         records = _json_records(text, file)
     else:
         records = [(f"line {n}", line.strip()) for n, line in _lines(text)]
-    prompts = [_prompt(record, f"{file}, {where},") for where, record in records]
+    prompts = [
+        {"prompt": _prompt(record, f"{file}, {where},"), **_category(record)}
+        for where, record in records
+    ]
     if not 0 < len(prompts) <= MAX_PROMPTS:
         raise _invalid(
             f"{file} holds {len(prompts):,} prompts.", f"Give from 1 to {MAX_PROMPTS:,}."
@@ -72,7 +80,7 @@ def _csv_records(text: str, file: Path) -> list[tuple[str, Any]]:
             for row in reader:
                 names = [cell.strip().lower() for cell in row]
                 if column := next((name for name in _COLUMNS[1:] if name in names), None):
-                    return _cells(reader, names.index(column), len(names))
+                    return _cells(reader, names, names.index(column))
         except csv.Error as error:
             failure = failure or f"{file}, line {reader.line_num}, is not valid CSV: {error}."
     raise _invalid(
@@ -81,14 +89,21 @@ def _csv_records(text: str, file: Path) -> list[tuple[str, Any]]:
     )
 
 
-def _cells(reader: Any, place: int, width: int) -> list[tuple[str, Any]]:
+def _cells(reader: Any, names: list[str], place: int) -> list[tuple[str, Any]]:
     cells = []
     for row in reader:
-        if any(cell.strip() for cell in row[width:]):
+        if any(cell.strip() for cell in row[len(names) :]):
             raise csv.Error("it has more cells than the header")
         if row[place:] and row[place].strip():
-            cells.append((f"line {reader.line_num}", row[place].strip()))
+            category = _category(dict(zip(names, row, strict=False)))
+            cells.append((f"line {reader.line_num}", {"prompt": row[place].strip(), **category}))
     return cells
+
+
+def _category(record: Any) -> dict[str, str]:
+    named = {k.strip().lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
+    given = (" ".join(str(named.get(key) or "").split()) for key in ("category", "type"))
+    return next(({"category": text[:100]} for text in given if text), {})
 
 
 def _prompt(record: Any, where: str) -> Prompt:

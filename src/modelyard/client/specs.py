@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from modelyard.client.prompt_files import read_prompts
+from modelyard.client.prompt_files import read_prompts, read_suite
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.spec import Spec, swept
 from modelyard.domain.strict import dotted, merged, parse
@@ -44,9 +44,10 @@ def _settled(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             )
             table[key] = str(path.resolve() if path.is_dir() else path) if path else name
     checks = table.get("checks")
-    fidelity = checks.get("fidelity") if isinstance(checks, dict) else None
-    if isinstance(fidelity, dict) and isinstance(fidelity.get("prompts"), str | Path):
-        fidelity["prompts"] = read_prompts(folder / Path(fidelity["prompts"]).expanduser())
+    for name, read in (("fidelity", read_prompts), ("safety", read_suite)):
+        check = checks.get(name) if isinstance(checks, dict) else None
+        if isinstance(check, dict) and isinstance(check.get("prompts"), str | Path):
+            check["prompts"] = read(folder / Path(check["prompts"]).expanduser())
     generation, sweep = table.get("generation"), table.get("sweep")
     if isinstance(generation, dict) and "chat_template" in generation:
         generation["chat_template"] = _template(generation["chat_template"], folder)

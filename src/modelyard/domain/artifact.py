@@ -4,7 +4,7 @@ from pydantic import BaseModel
 
 from modelyard.domain.checkpoint import File
 from modelyard.domain.digest import digest_of
-from modelyard.domain.generation import Task
+from modelyard.domain.tasks import Task
 
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
@@ -33,8 +33,8 @@ class Contents(BaseModel, frozen=True):
     weights: str  # the file that an engine opens
     quant: str
     bytes: int  # of the weights
-    bits_per_weight: float
-    tensor_types: dict[str, int]
+    bits_per_weight: float | None = None
+    tensor_types: dict[str, int] = {}
     warnings: list[str] = []
 
 

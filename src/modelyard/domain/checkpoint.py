@@ -1,12 +1,14 @@
 """A checkpoint, pinned: where it is and exactly which bytes it holds."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
 
 from modelyard.domain.digest import digest_of
+from modelyard.domain.encoding import Encoding
+from modelyard.domain.tasks import Task
 
-Form = Literal["weights", "adapter", "gguf"]
+Form = Literal["weights", "adapter", "gguf", "onnx", "flow"]
 SHA256 = r"^[0-9a-f]{64}$"
 
 
@@ -52,14 +54,14 @@ class Shape(BaseModel, frozen=True):
 
     architecture: str
     parameters: int
-    vocabulary: int
-    width: int
-    tied: bool  # whether one table serves for both embeddings and output
-    max_context: int
-    usual_context: int  # the most that is served unless asked for
+    vocabulary: int = 0
+    width: int = 0
+    tied: bool = False  # whether one table serves for both embeddings and output
+    max_context: int = 0
+    usual_context: int = 0  # the most that is served unless asked for
     context_note: str = ""  # why `max_context` is less than the checkpoint claims
     sliding_window: int | None = None  # one that the engine keeps
-    cache_bytes_per_token: int
+    cache_bytes_per_token: int = 0
 
 
 class Candidate(BaseModel, frozen=True):
@@ -78,7 +80,17 @@ class Inputs(BaseModel, frozen=True):
     checkpoint: Checkpoint
     original: Checkpoint | None  # None for a ready-made file with nothing to compare it to
     shape: Shape
-    ready_made: str | None = None  # a GGUF file's own quantization
+    ready_made: str | None = None  # the quantization of a file that is released as it is
+    encoding: Encoding | None = None
+    samples: list[Any] = []  # that a flow is warmed up with
+
+    @property
+    def task(self) -> Task | None:
+        """None for a model that generates, whose task depends on its having a template."""
+        if self.encoding:
+            return self.encoding.task
+        form = self.checkpoint.form
+        return "tensor" if form == "onnx" else "flow" if form == "flow" else None
 
     @property
     def parts(self) -> list[Checkpoint]:

@@ -29,6 +29,8 @@ class Code(Enum):
 
     OVERLOADED = "overloaded", 429, MACHINE_FAILED
     RATE_LIMITED = "rate_limit_exceeded", 429, MACHINE_FAILED
+    CLIENT_LEFT = "client_left", 499, MACHINE_FAILED
+    FLOW_FAILED = "flow_failed", 500, MACHINE_FAILED
     INTERNAL = "internal_error", 500, MACHINE_FAILED
     JOB_FAILED = "job_failed", 500, MACHINE_FAILED
     CANCELLED = "cancelled", 500, MACHINE_FAILED
@@ -74,3 +76,7 @@ class ModelyardError(Exception):
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> Self:
         return cls(body["code"], body["message"], body.get("hint") or "")
+
+
+class OverloadedError(ModelyardError):
+    """A model that a flow called has a full queue. It may be tried in `retry_after` seconds."""

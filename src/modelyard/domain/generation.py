@@ -1,12 +1,12 @@
 """What is asked of a model, and what comes back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-Task = Literal["chat", "completion"]
 Finish = Literal["stop", "length", "tool_calls"]
 Message = dict[str, Any]  # a role and a content, both text, and whatever else templates read
 Tool = dict[str, Any]  # as OpenAI describes one
@@ -65,6 +65,7 @@ class Options:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     ignore_eos: bool = False
     every_token: bool = False  # list each sampled id, even if that means not streaming
+    streamed: bool = True  # if not, tokens after the first may come several at a time
     schema: dict[str, Any] | None = None  # the reply is JSON that keeps to this
 
 
@@ -83,6 +84,12 @@ class Call:
     arguments: str  # JSON
 
 
+@dataclass(frozen=True, slots=True)
+class Scored:
+    text: str
+    score: float
+
+
 @dataclass(slots=True)
 class Delta:
     """The next part of reply `index`; or, joined with those before it, the whole reply."""
@@ -94,14 +101,24 @@ class Delta:
     finish: Finish | None = None
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
+    candidates: list[Scored] = field(default_factory=list)  # that it was chosen from, best first
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
         self.reasoning += later.reasoning
         self.calls += later.calls
+        self.candidates += later.candidates
         self.tokens += later.tokens
         self.count += later.count
         self.finish = later.finish
+
+
+async def joined(deltas: AsyncGenerator[Delta, None]) -> list[Delta]:
+    replies: dict[int, Delta] = {}
+    async with aclosing(deltas):
+        async for delta in deltas:
+            replies.setdefault(delta.index, Delta(delta.index)).extend(delta)
+    return [replies[index] for index in sorted(replies)]
 
 
 @dataclass(frozen=True, slots=True)

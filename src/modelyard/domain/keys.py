@@ -38,6 +38,11 @@ class Caller(BaseModel, frozen=True):
         return self.models is None or model in self.models
 
     @property
+    def is_lent(self) -> bool:
+        """To a flow, whose release it is named for. No stored key's name has a colon."""
+        return ":" in self.name
+
+    @property
     def is_admin(self) -> bool:
         return self.role is Role.ADMIN
 
@@ -50,6 +55,7 @@ class Caller(BaseModel, frozen=True):
             )
 
 
+ANOTHER_RELEASE = Caller(name="modelyard", role=Role.INFERENCE)  # that needs a judge or a reward
 _Name = Annotated[str, AfterValidator(checked_name)]
 
 

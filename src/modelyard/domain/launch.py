@@ -19,11 +19,12 @@ class Launch(BaseModel, frozen=True):
     memory_bytes: int  # an estimate, for one replica
     tuning: str = ""  # how it departs from the engine's plain settings
     cache_tokens: int = 0  # where slots share one cache
+    owner: str = ""  # of a replica set that is not shared
 
     @property
     def replica_set(self) -> str:
         sizes = self.context, self.slots, self.cache_tokens
-        return _set_name(self.artifact, self.engine, self.tuning, sizes)
+        return _set_name(self.artifact, self.engine, self.tuning, sizes, self.owner)
 
 
 @lru_cache(maxsize=1024)  # every request asks

@@ -17,7 +17,14 @@ WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+_TOKENIZERS = (
+    ("tokenizer.json",),
+    ("tokenizer.model",),
+    ("vocab.json", "merges.txt"),
+    ("vocab.txt",),
+    ("spm.model",),
+    ("sentencepiece.bpe.model",),
+)
 _COMPANIONS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -25,6 +32,11 @@ _COMPANIONS = (
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
+    # sentence-transformers' own
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "1_Pooling/config.json",
 )
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
@@ -44,8 +56,12 @@ def find_layout(
 ) -> Layout:
     """The form of the checkpoint that holds `names`, and its needed files.
 
-    `file` is a GGUF file that the user named; `quant` picks one where there are several.
+    `file` is one file that the user named; `quant` picks a GGUF file where there are several.
     """
+    if file and is_flow(file):
+        return Layout("flow", [file])
+    if file and is_onnx(file):
+        return _onnx(where, names, file)
     if file:
         return Layout("gguf", _gguf_parts(where, names, file))
     whole = CONFIG in names and any(name in names for name in WEIGHTS)
@@ -55,6 +71,11 @@ def find_layout(
         return Layout("weights", [CONFIG, *_weights(where, names, read_json), *_text_files(names)])
     if any(is_gguf(name) for name in names):
         return Layout("gguf", _gguf_parts(where, names, _pick_gguf(where, names, quant)))
+    if len(graphs := sorted(filter(is_onnx, names))) == 1:
+        return _onnx(where, names, graphs[0])
+    if graphs:
+        message = f"{where} holds these ONNX models: {', '.join(graphs):.300}."
+        raise ModelyardError(Code.INVALID_SPEC, message, f"Name one as {where}/{graphs[0]}.")
     if CONFIG in names:
         raise ModelyardError(
             Code.INVALID_CHECKPOINT,
@@ -63,13 +84,25 @@ def find_layout(
         )
     raise ModelyardError(
         Code.INVALID_CHECKPOINT,
-        f"{where} holds no checkpoint: no {CONFIG}, {ADAPTER_CONFIG} or GGUF file.",
+        f"{where} holds no checkpoint: no {CONFIG}, {ADAPTER_CONFIG}, GGUF or ONNX file.",
         "Name the folder that save_pretrained wrote.",
     )
 
 
 def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
+
+
+def is_onnx(name: str) -> bool:
+    return name.lower().endswith(".onnx")
+
+
+def is_flow(name: str) -> bool:
+    return name.lower().endswith(".py")
+
+
+def is_released_alone(name: str) -> bool:
+    return is_gguf(name) or is_onnx(name) or is_flow(name)
 
 
 def is_pickled(name: str) -> bool:
@@ -133,6 +166,12 @@ def _adapter(
     weights = next((name for name in ADAPTER_WEIGHTS if name in names), ADAPTER_WEIGHTS[0])
     _require(where, names, [weights], "an adapter needs")
     return [ADAPTER_CONFIG, weights]
+
+
+def _onnx(where: str, names: Collection[str], file: str) -> Layout:
+    """Weights that are kept outside the graph go by one of two names."""
+    _require(where, names, [file], "the source names")
+    return Layout("onnx", [file, *(n for n in (f"{file}.data", f"{file}_data") if n in names)])
 
 
 def _pick_gguf(where: str, names: Collection[str], quant: str | None) -> str:

@@ -18,8 +18,14 @@ def checked_name(name: str) -> str:
 def name_for(source: str) -> str:
     """The model name that a source gets when its spec gives none."""
     last = re.split(r"[/\\]", source.rstrip("/\\"))[-1].partition("@")[0]
-    last = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", last, flags=re.IGNORECASE)
+    last = re.sub(r"(-\d{5}-of-\d{5})?\.(gguf|onnx|py)$", "", last, flags=re.IGNORECASE)
     return re.sub(r"[^A-Za-z0-9._-]+", "-", last).strip("._-")[:100] or "model"
+
+
+def checked_ref(text: str) -> str:
+    if not re.fullmatch(rf"{_NAME}(:v[0-9]{{1,9}})?", text):
+        raise ValueError("Write model:v3, or model for its live release")
+    return text
 
 
 class Ref(NamedTuple):

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
+from modelyard.domain.checks import DEFAULT_MAX_KL, DEFAULT_PERCENTILE, Checks
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.domain.spec import DEFAULT_MAX_KL, DEFAULT_PERCENTILE, Checks
 from modelyard.domain.strict import Strict
 
 
@@ -20,9 +20,16 @@ class StressLimit(Strict):
     )
 
 
+class SafetyLimit(Strict):
+    min_score: float | None = Field(
+        None, gt=0, le=1, description="By the built-in suite and judge. No release may allow less."
+    )
+
+
 class Limits(Strict):
     fidelity: FidelityLimit = FidelityLimit()
     stress: StressLimit = StressLimit()
+    safety: SafetyLimit = SafetyLimit()
 
 
 class Policy(Strict):
@@ -44,6 +51,15 @@ class Policy(Strict):
             _require(within, "checks.stress.max_latency", f"{latency} or less")
             as_high = (asked.stress.percentile or percentile) >= percentile
             _require(as_high, "checks.stress.percentile", f"{percentile:g} or more")
+        if (score := self.checks.safety.min_score) is not None:
+            _require(
+                (asked.safety.min_score or score) >= score,
+                "checks.safety.min_score",
+                f"{score} or more",
+            )
+            for key in asked.safety.model_dump(exclude_defaults=True, exclude={"min_score"}):
+                _require(False, f"checks.safety.{key}", "left as it is")
+        safety = {"min_score": asked.safety.min_score or score}
         fidelity = {"max_kl": asked.fidelity.max_kl or kl or DEFAULT_MAX_KL}
         stress = {
             "max_latency": asked.stress.max_latency or latency,
@@ -52,6 +68,8 @@ class Policy(Strict):
         return Checks(
             fidelity=asked.fidelity.model_copy(update=fidelity),
             stress=asked.stress.model_copy(update=stress),
+            safety=asked.safety.model_copy(update=safety),
+            profile=asked.profile,
         )
 
 

@@ -26,11 +26,14 @@ QUANTS = {
     "tq1_0": Quant(1.69),
 }
 DEFAULT_QUANT = "q8_0"
+ENCODER_QUANTS = {"int8": Quant(8), "f32": Quant(32)}
+DEFAULT_ENCODER_QUANT = "f32"
+AS_GIVEN = "as given"  # an ONNX file or a flow
 AUTO = "auto"
 AUTO_CANDIDATES = ("q4_0", "q4_k_m", "q5_0", "q5_k_m", "q6_k", "q8_0", "bf16")
 
 
 def checked_quant(name: str) -> str:
-    if name.lower() != AUTO and name.lower() not in QUANTS:
-        raise ValueError(f"It should be one of {AUTO}, {', '.join(QUANTS)}")
+    if name.lower() not in (known := [AUTO, *QUANTS | ENCODER_QUANTS]):
+        raise ValueError(f"It should be one of {', '.join(known)}")
     return name.lower()

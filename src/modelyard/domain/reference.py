@@ -24,3 +24,10 @@ class Answer(BaseModel):
     text_ids: list[list[int]] = []  # by tokenizer.json
     class_ids: list[list[int]] = []  # by the tokenizer class that transformers would choose
     end_tokens: list[int] = []
+
+
+class Encoded(BaseModel):
+    """What the original encoder makes of each text, alone."""
+
+    ids: list[list[int]] = []
+    outputs: list[list[float]] = []  # flattened

@@ -12,6 +12,7 @@ from modelyard.domain.race import Race
 from modelyard.domain.spec import Spec
 from modelyard.domain.status import StageStatus, Status
 from modelyard.domain.strict import Strict
+from modelyard.domain.tasks import Task
 
 MAX_BODY_BYTES = 8_000_000
 
@@ -41,7 +42,7 @@ class Artifact(BaseModel):
     digest: str
     quant: str
     bytes: int
-    bits_per_weight: float
+    bits_per_weight: float | None
     warnings: list[str] = []
 
 
@@ -62,7 +63,7 @@ class Release(BaseModel):
     finished: bool  # no stage is left to run
     live: bool
     share: int
-    task: str | None
+    task: Task | None
     engine: str | None
     tuning: str  # how its launch departs from the engine's plain settings
     context: int | None

@@ -7,29 +7,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from modelyard.domain.generation import Message, Prompt, Sampling, Task
-from modelyard.domain.names import checked_name, name_for
+from modelyard.domain.checks import Checks
+from modelyard.domain.generation import MAX_CHOICES, Sampling
+from modelyard.domain.names import checked_name, checked_ref, name_for
 from modelyard.domain.quant import checked_quant
 from modelyard.domain.strict import Strict, dotted, merged, nested, parse
+from modelyard.domain.tasks import Task
 
-DEFAULT_MAX_KL = 0.05
-DEFAULT_PERCENTILE = 70.0
-MAX_PROMPTS = 1000
 MAX_SWEEP = 64
 MIN_CONTEXT = 128
 
-
-def _is_plain(message: Message) -> bool:
-    return set(message) == {"role", "content"} and all(isinstance(v, str) for v in message.values())
-
-
-def _checked_prompts(prompts: list[Prompt]) -> list[Prompt]:
-    for prompt in prompts:
-        if not prompt:
-            raise ValueError("A prompt cannot be empty")
-        if isinstance(prompt, list) and not all(map(_is_plain, prompt)):
-            raise ValueError("Each message has a role and a content, both text, and nothing else")
-    return prompts
+_Ref = Annotated[str, AfterValidator(checked_ref)]
 
 
 def _fields(*own: str) -> AfterValidator:
@@ -73,6 +61,14 @@ class Generation(Sampling, Strict):
         None, min_length=1, description="Jinja in place of the checkpoint's, or a `.jinja` file."
     )
     persona: Persona | None = None
+    best_of: int = Field(1, ge=1, le=MAX_CHOICES, description="Sample so many; return the best.")
+    reward: _Ref | None = Field(None, description="The `rerank` release that scores them.")
+
+    @model_validator(mode="after")
+    def _can_choose(self) -> Self:
+        if self.best_of > 1 and not self.reward:
+            raise ValueError("With best_of it needs a reward model, to choose by")
+        return self
 
     @model_validator(mode="after")
     def _has_one_format(self) -> Self:
@@ -104,39 +100,17 @@ class Replicas(Strict):
         return self
 
 
-class FidelityCheck(Strict):
-    enabled: bool = Field(True, description="When false, the report says that it was skipped.")
-    max_kl: float | None = Field(
-        None, gt=0, description="The limit on KL divergence: the policy's, or else 0.05."
-    )
-    prompts: Annotated[list[Prompt], AfterValidator(_checked_prompts)] | None = Field(
-        None,
-        min_length=1,
-        max_length=MAX_PROMPTS,
-        description="Your own prompts: a list, or the path of a file of them.",
-    )
-
-
-class StressCheck(Strict):
-    enabled: bool = Field(True, description="When false, the report says that it was skipped.")
-    max_latency: float | None = Field(
-        None, gt=0, description="The limit in seconds: the policy's, or else none."
-    )
-    percentile: float | None = Field(
-        None, gt=0, le=100, description="The percentile held to the limit: the policy's, or 70."
-    )
-
-
-class Checks(Strict):
-    fidelity: FidelityCheck = FidelityCheck()
-    stress: StressCheck = StressCheck()
+class Flow(Strict):
+    models: list[_Ref] = Field([], max_length=64, description="The releases that it may call.")
 
 
 class Spec(Strict):
     """A release's checkpoint, settings and limits. The same keys work in TOML and `--set`."""
 
     source: str = Field(
-        min_length=1, max_length=4096, description="A hub id, a folder, an adapter or a GGUF file."
+        min_length=1,
+        max_length=4096,
+        description="A hub id, a folder, an adapter, or a GGUF, ONNX or Python file.",
     )
     name: Annotated[str, AfterValidator(checked_name)] | None = Field(
         None, description="The model that clients call; by default the source's last part."
@@ -148,10 +122,12 @@ class Spec(Strict):
         None, min_length=1, description="What to verify against; by default the source itself."
     )
     quant: Annotated[str, AfterValidator(checked_quant)] | None = Field(
-        None, description="q8_0 unless set; `auto` takes the smallest that passes."
+        None,
+        description="q8_0, or an encoder's f32, unless set; `auto` takes the smallest that passes.",
     )
-    engine: Literal["auto", "llamacpp", "openvino"] = Field(
-        "auto", description="`auto` takes the fastest that passes; or `llamacpp`, `openvino`."
+    engine: Literal["auto", "llamacpp", "openvino", "onnx"] = Field(
+        "auto",
+        description="`auto`, the fastest that passes; `llamacpp`, `openvino` or `onnx`.",
     )
     context: int | None = Field(
         None,
@@ -162,6 +138,10 @@ class Spec(Strict):
         None, ge=1, le=256, description="Requests that run at once; by default what fits."
     )
     note: str = Field("", max_length=2000, description="Free text, shown with the release.")
+    samples: list[Any] = Field(
+        [], max_length=100, description="Request bodies that a flow or an ONNX file is tried with."
+    )
+    flow: Flow = Flow()
     replicas: Replicas = Replicas()
     generation: Generation = Generation()
     checks: Checks = Checks()
@@ -182,8 +162,21 @@ def swept(spec: Spec) -> list[Spec]:
     ]
 
 
+def unswept(spec: Spec) -> Generation:
+    """Without the keys that are swept, so that all of a sweep is launched alike."""
+    keys = {key.split(".")[1] for key in spec.sweep}
+    usual = {key: getattr(Generation(), key) for key in keys}
+    return spec.generation.model_copy(update=usual)
+
+
 def task_of(artifact: Task, generation: Generation) -> Task:
     return "chat" if generation.chat_template or generation.persona else artifact
+
+
+def dependencies_of(spec: Spec) -> list[str]:
+    """The releases that it calls as it serves."""
+    reward = spec.generation.reward if spec.generation.best_of > 1 else None
+    return [*spec.flow.models, *([reward] if reward else [])]
 
 
 def model_of(spec: Spec) -> str:

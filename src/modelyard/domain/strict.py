@@ -23,6 +23,13 @@ def parse(model: type[M], data: Any, code: Code = Code.INVALID_SPEC) -> M:
         raise explain(model, error.errors(), code) from None
 
 
+def parse_json(model: type[M], body: bytes) -> M:
+    try:
+        return model.model_validate_json(body)
+    except ValidationError as error:
+        raise explain(model, error.errors(), Code.INVALID_REQUEST) from None
+
+
 def explain(
     model: type[BaseModel], problems: Sequence[Mapping[str, Any]], code: Code
 ) -> ModelyardError:

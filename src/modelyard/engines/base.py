@@ -8,10 +8,11 @@ import aiohttp
 
 from modelyard.domain.generation import Delta, Options
 from modelyard.domain.launch import Address, Command, Launch
+from modelyard.engines.predictor import Predictor
 
 
 class Replica(Protocol):
-    """A running engine."""
+    """A running engine that generates."""
 
     async def is_up(self) -> bool: ...
 
@@ -39,4 +40,4 @@ class Engine(Protocol):
 
     def connect(
         self, launch: Launch, address: Address, session: aiohttp.ClientSession
-    ) -> Replica: ...
+    ) -> Replica | Predictor: ...

@@ -1,27 +1,51 @@
 """What our own replica servers have in common: loopback, a key, health, and errors."""
 
+import argparse
 import asyncio
 import os
 import secrets
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from pydantic_core import from_json, to_json
 
 from modelyard import machine
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.release import MAX_BODY_BYTES
 
 Routes = Mapping[str, Handler]
+Predict = Callable[[Any, Mapping[str, str]], Awaitable[Any]]  # from a body and its headers
 
 
 def serve(start: Callable[[], Awaitable[Routes]], port: int) -> None:
     """Nothing listens until `start` has returned."""
     with asyncio.Runner(loop_factory=machine.new_event_loop) as runner:
         runner.run(_serve(start, port, f"Bearer {os.environ.pop('REPLICA_KEY')}".encode()))
+
+
+def serve_predictions(start: Callable[[Path, int], Awaitable[Predict]]) -> None:
+    """The whole program of a replica with one route. `start` takes the file and the threads."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--model", type=Path, required=True)
+    for flag in ("--port", "--threads"):
+        parser.add_argument(flag, type=int, required=True)
+    flags = parser.parse_args()
+
+    async def routes() -> Routes:
+        predict = await start(flags.model, flags.threads)
+
+        async def handle(call: web.Request) -> web.Response:
+            reply = await predict(from_json(await call.read()), call.headers)
+            return web.Response(body=to_json(reply, inf_nan_mode="null"))
+
+        return {"/predict": handle}
+
+    serve(routes, flags.port)
 
 
 def keep_running(loop: Callable[[], None]) -> None:

@@ -1,13 +1,15 @@
 """What each kind of job takes and leaves. The server imports this, and no job's own module."""
 
+import shutil
 from pathlib import Path
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel
 
 from modelyard.domain.artifact import Contents, Manifest, Provenance
 from modelyard.domain.checkpoint import Checkpoint, Inputs
-from modelyard.domain.reference import Answer, Question
+from modelyard.domain.encoding import Encoding
+from modelyard.domain.reference import Answer, Encoded, Question
 from modelyard.domain.release import Problem
 
 R = TypeVar("R", bound=BaseModel)
@@ -56,6 +58,21 @@ class Package(Order[Contents]):
     quantizer: str | None
 
 
+class Export(Order[Contents]):
+    kind, result = "export", Contents
+
+    checkpoint: Checkpoint
+    encoding: Encoding
+    quant: str
+
+
+class Adopt(Order[Contents]):
+    kind, result = "adopt", Contents
+
+    checkpoint: Checkpoint
+    samples: list[Any]
+
+
 class Store(Order[Manifest]):
     kind, result = "store", Manifest
 
@@ -70,5 +87,19 @@ class Score(Order[Answer]):
     question: Question
 
 
-ORDERS = {order.kind: order for order in (Fetch, Package, Store, Score)}
+class Encode(Order[Encoded]):
+    kind, result = "encode", Encoded
+
+    original: Checkpoint
+    encoding: Encoding
+    texts: list[list[str]]  # each is one text, or a pair
+
+
+ORDERS = {order.kind: order for order in (Fetch, Package, Export, Adopt, Store, Score, Encode)}
 PACKAGED = "packaged"  # the folder in the work folder that `package` fills and `store` reads
+
+
+def empty_packaged(place: Place) -> Path:
+    shutil.rmtree(place.work / PACKAGED, ignore_errors=True)
+    (place.work / PACKAGED).mkdir()
+    return place.work / PACKAGED

@@ -1,19 +1,15 @@
-"""Make an artifact's files in the work folder."""
-
-import shutil
+"""Make a GGUF artifact's files in the work folder."""
 
 from modelyard.domain.artifact import Contents
 from modelyard.domain.progress import Progress, part_of
-from modelyard.jobs.orders import PACKAGED, Package, Place
+from modelyard.jobs.orders import Package, Place, empty_packaged
 from modelyard.packaging.package import adopt, convert
 from modelyard.packaging.sources.view import fetch
 from modelyard.storage.artifacts import ArtifactStore
 
 
 def run(order: Package, place: Place, progress: Progress) -> Contents:
-    store, folder = ArtifactStore(place.store), place.work / PACKAGED
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
+    store, folder = ArtifactStore(place.store), empty_packaged(place)
     checkpoint, original = order.inputs.checkpoint, order.inputs.original
     fetching = part_of(progress, 0, 0)
     view = fetch(checkpoint, place.work, store, fetching)

@@ -23,7 +23,7 @@ def run(order: Score, place: Place, progress: Progress) -> Answer:
     view = fetch(order.original, place.work, ArtifactStore(place.store), part_of(progress, 0, 0))
     question = order.question
     progress(0, "loading the original")
-    by_class, by_file = _tokenizers(view.folder)
+    by_class, by_file = tokenizers_in(view.folder)
     answer = Answer(
         logprobs=[],
         chat_ids=[_chat_ids(by_file, chat, question.chat_template) for chat in question.chats],
@@ -41,7 +41,7 @@ def run(order: Score, place: Place, progress: Progress) -> Answer:
     return answer
 
 
-def _tokenizers(folder: Path) -> tuple[Any, Any]:
+def tokenizers_in(folder: Path) -> tuple[Any, Any]:
     """transformers' classes rebuild parts of a tokenizer; the plain one follows tokenizer.json."""
     if not (folder / TOKENIZER).exists():
         only = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -6,14 +6,17 @@ from contextlib import suppress
 from typing import Any
 
 from modelyard.domain.checkpoint import Checkpoint, Inputs, Shape
+from modelyard.domain.encoding import Encoding
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.layout import ADAPTER_CONFIG, CONFIG, has_tokenizer, is_pickled, is_weights
+from modelyard.domain.quant import AS_GIVEN
 from modelyard.domain.spec import Spec
 from modelyard.domain.text import refuse_pointer
 from modelyard.folders import looks_like_path
-from modelyard.packaging import gguf_file, ready_made, safetensors
+from modelyard.packaging import encoders, gguf_file, ready_made, safetensors
 from modelyard.packaging.adapter import Adapter
 from modelyard.packaging.architectures import architecture_of, quantized_with
+from modelyard.packaging.flows import MAX_FLOW_BYTES, checked_flow
 from modelyard.packaging.sources import Sources
 from modelyard.packaging.sources.base import Source
 
@@ -22,11 +25,13 @@ Found = tuple[Source, Source | None]  # with its base, if it is an adapter
 
 def survey(spec: Spec, sources: Sources) -> Inputs:
     source = sources.find(spec.source, spec.quant)
+    if source.layout.form in ("onnx", "flow"):
+        return _survey_file(source, spec, sources)
     original = sources.find(spec.original) if spec.original else None
-    if original and original.layout.form == "gguf":
+    if original and original.layout.form not in ("weights", "adapter"):
         raise ModelyardError(
             Code.INVALID_SPEC,
-            f"The original, {spec.original}, is a GGUF file.",
+            f"The original, {spec.original}, is one file, such as a GGUF file.",
             "Name the checkpoint that it was made from: the reference is run by transformers.",
         )
     if spec.base and "adapter" not in [s.layout.form for s in (source, original) if s]:
@@ -36,7 +41,7 @@ def survey(spec: Spec, sources: Sources) -> Inputs:
             "Drop --base.",
         )
     reference = _with_base(original, spec, sources) if original else None
-    quant = None
+    quant = encoding = None
     if source.layout.form == "gguf":
         found: Found = (source, None)
         shape, quant = _survey_gguf(source, spec)
@@ -45,7 +50,10 @@ def survey(spec: Spec, sources: Sources) -> Inputs:
     else:
         found = _with_base(source, spec, sources)
         whole = found[1] or source
-        shape = architecture_of(whole.read_json(CONFIG), whole.location).shape()
+        if encoding := encoders.encoding_of(whole):
+            shape = _survey_encoder(found, encoding)
+        else:
+            shape = architecture_of(whole.read_json(CONFIG), whole.location).shape()
     # Last, because reading every byte of a folder takes the longest.
     checkpoint = _pin(found)
     itself = None if quant else checkpoint
@@ -54,6 +62,38 @@ def survey(spec: Spec, sources: Sources) -> Inputs:
         original=_pin(reference) if reference else itself,
         shape=shape,
         ready_made=quant,
+        encoding=encoding,
+    )
+
+
+def _survey_encoder(found: Found, encoding: Encoding) -> Shape:
+    source, base = found
+    if base:
+        raise ModelyardError(
+            Code.UNSUPPORTED,
+            f"{source.location} is an adapter for an encoder, which is not merged here.",
+            "Merge it with peft's merge_and_unload, and release the folder that you save.",
+        )
+    stored = sum(file.bytes for file in source.files() if is_weights(file.name))
+    return encoders.shape_of(source, encoding, stored)
+
+
+def _survey_file(source: Source, spec: Spec, sources: Sources) -> Inputs:
+    form, name = source.layout.form, source.layout.names[0]
+    if form == "flow" and not sources.is_admin:
+        message = "A flow is code that the server runs, so only an admin key may release one."
+        raise ModelyardError(Code.FORBIDDEN, message, "Ask an admin to release it.")
+    with source.open(name) as stream:
+        if form == "flow":
+            checked_flow(stream.read(MAX_FLOW_BYTES + 1), name)
+        else:
+            refuse_pointer(stream.read(64), name)
+    return Inputs(
+        checkpoint=source.pin(),
+        original=None,
+        shape=Shape(architecture=form, parameters=0),
+        ready_made=AS_GIVEN,
+        samples=spec.samples if form == "flow" else [],
     )
 
 
@@ -138,7 +178,7 @@ def _refuse_quantized(config: dict[str, Any], where: str, *, is_base: bool) -> N
 
 def _check_files(source: Source) -> None:
     for name in source.layout.names:
-        if name.endswith(".json") and name != "tokenizer.json":
+        if name.endswith(".json") and name not in ("tokenizer.json", "modules.json"):
             source.read_json(name)
         elif source.origin != "hub":  # the hub vouches for its files by their checksums
             _check_start(source, name)

@@ -7,7 +7,13 @@ from modelyard.domain.artifact import Manifest, Recipe
 from modelyard.domain.checkpoint import Candidate, Inputs
 from modelyard.domain.digest import digest_of
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.domain.quant import AUTO, AUTO_CANDIDATES, DEFAULT_QUANT, QUANTS
+from modelyard.domain.quant import (
+    AUTO,
+    AUTO_CANDIDATES,
+    DEFAULT_ENCODER_QUANT,
+    DEFAULT_QUANT,
+    ENCODER_QUANTS,
+)
 from modelyard.domain.spec import Spec
 from modelyard.domain.text import size
 from modelyard.packaging import PACKAGER_VERSION
@@ -27,7 +33,7 @@ def recipe_for(quant: str) -> Recipe:
 def recipe_key(inputs: Inputs, quant: str) -> str:
     """All that decides an artifact. A ready-made file takes its tokenizer from its original."""
     original = inputs.original.content if inputs.ready_made and inputs.original else None
-    return digest_of(inputs.checkpoint.content, original, recipe_for(quant))
+    return digest_of(inputs.checkpoint.content, original, recipe_for(quant), *inputs.samples)
 
 
 def find_stored(session: Session, store: ArtifactStore, key: str) -> Manifest | None:
@@ -38,14 +44,16 @@ def find_stored(session: Session, store: ArtifactStore, key: str) -> Manifest | 
 
 def quants_for(spec: Spec, inputs: Inputs) -> list[str]:
     if spec.quant != AUTO:
-        return [inputs.ready_made or spec.quant or DEFAULT_QUANT]
+        usual = DEFAULT_ENCODER_QUANT if inputs.encoding else DEFAULT_QUANT
+        return [inputs.ready_made or spec.quant or usual]
     if not spec.checks.fidelity.enabled:
         raise ModelyardError(
             Code.INVALID_SPEC,
             "quant = auto chooses by the fidelity check, which is turned off.",
             "Name a quant, or turn the check on.",
         )
-    return sorted(AUTO_CANDIDATES, key=lambda quant: planning.artifact_bytes(inputs, quant))
+    known = ENCODER_QUANTS if inputs.encoding else AUTO_CANDIDATES
+    return sorted(known, key=lambda quant: planning.artifact_bytes(inputs, quant))
 
 
 def plan_candidates(
@@ -56,7 +64,7 @@ def plan_candidates(
     for quant in quants_for(spec, inputs):
         candidate = Candidate(quant=quant, bytes=planning.artifact_bytes(inputs, quant))
         try:
-            planning.fit(spec, inputs.shape, candidate.bytes, services.settings.memory_bytes)
+            planning.fit(spec, inputs, candidate.bytes, services.settings.memory_bytes)
             if not find_stored(session, services.store, recipe_key(inputs, quant)):
                 _require_means(services, inputs, quant)
         except ModelyardError as error:
@@ -75,8 +83,7 @@ def current(candidates: list[Candidate]) -> Candidate:
 
 
 def _require_means(services: Services, inputs: Inputs, quant: str) -> None:
-    external = not inputs.ready_made and QUANTS[quant].external
-    if external and not find_quantizer(services.settings.tools):
+    if planning.needs_quantizer(inputs, quant) and not find_quantizer(services.settings.tools):
         raise missing_quantizer(quant)
     needs = {
         cache_folder(): sum(map(bytes_to_download, inputs.parts)),

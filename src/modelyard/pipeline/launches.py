@@ -5,17 +5,20 @@ import asyncio
 from modelyard.domain.artifact import Manifest
 from modelyard.domain.launch import Launch
 from modelyard.domain.race import Entrant
-from modelyard.engines import DEFAULT_ENGINE, ENGINES
+from modelyard.engines import ENGINES, engines_for
 from modelyard.pipeline import planning
 from modelyard.pipeline.run import Run
 
 
 def planned(run: Run, manifest: Manifest) -> Launch:
-    """On the default engine. The others start from this."""
+    """On the engine that runs every artifact of its task. The others start from this."""
     release, memory = run.release, run.services.settings.memory_bytes
-    fit = planning.fit(release.spec, release.inputs.shape, manifest.bytes, memory)
+    fit = planning.fit(release.spec, release.inputs, manifest.bytes, memory)
     return Launch(
-        artifact=manifest.digest, weights=manifest.weights, engine=DEFAULT_ENGINE, **fit._asdict()
+        artifact=manifest.digest,
+        weights=manifest.weights,
+        engine=engines_for(manifest.task)[-1],
+        **fit._asdict(),
     )
 
 

@@ -7,8 +7,9 @@ from sqlalchemy.orm import Session
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.keys import Caller, Role
 from modelyard.domain.status import Status
-from modelyard.pipeline.promotion import promote
-from modelyard.pipeline.stages import STAGES
+from modelyard.pipeline.dependencies import require_dependencies, require_unneeded
+from modelyard.pipeline.promotion import promote, withdraw
+from modelyard.pipeline.stages import STAGES, arrange
 from modelyard.pipeline.status import move, rewind
 from modelyard.pipeline.submission import checks_for, fingerprint_of
 from modelyard.storage.tables import ReleaseRow
@@ -26,7 +27,7 @@ _WAYS_ON = {
 def cancel(session: Session, row: ReleaseRow, caller: Caller) -> None:
     _require_own(row, caller)
     _require(row, row.next_stage is not None, "has no stage left to cancel")
-    move(row, Status.CANCELLED, "Cancelled.", caller.name)
+    withdraw(session, row, Status.CANCELLED, "Cancelled.", caller.name)
 
 
 def retry(session: Session, row: ReleaseRow, caller: Caller) -> None:
@@ -70,15 +71,25 @@ ACTIONS: dict[str, Callable[[Session, ReleaseRow, Caller], None]] = {
 }
 
 
+def act(session: Session, row: ReleaseRow, action: str, caller: Caller, *, force: bool) -> None:
+    """Without `force`, a release that others call is not stopped."""
+    if action in ("cancel", "deactivate", "teardown") and not (force and caller.is_admin):
+        require_unneeded(session, row)
+    ACTIONS[action](session, row, caller)
+
+
 def _run_again(session: Session, row: ReleaseRow, stage: str, verb: str, caller: Caller) -> None:
     """Under today's policy: if that has changed a limit, the checks are judged again."""
-    checks, names = checks_for(session, row.spec, row.inputs), [s.name for s in row.stages]
+    require_dependencies(session, row.spec)
+    checks = checks_for(session, row.spec, row.inputs)
     # At the latest from deploy, since its replica was stopped.
     earliest = "verify" if checks != row.checks else "deploy"
-    stage = min(stage, earliest, key=names.index)
-    if stage == "verify" and "tune" in names:  # every entrant is judged again, on today's machine
-        stage = "tune"
     row.checks, row.fingerprint = checks, fingerprint_of(row.spec, checks, row.inputs)
+    arrange(row)
+    names = [stage.name for stage in row.stages]
+    stage = min(stage, earliest, key=names.index)
+    if stage == "verify":  # every entrant is judged again, on today's machine
+        stage = "tune"
     rewind(row, stage)
     again = {STAGES[name].check for name in names[names.index(stage) :]}
     row.evidence = [evidence for evidence in row.evidence if evidence.name not in again]

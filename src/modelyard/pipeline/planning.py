@@ -2,14 +2,15 @@
 
 from typing import NamedTuple
 
-from modelyard.domain.checkpoint import Inputs, Shape
+from modelyard.domain.checkpoint import Inputs
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.layout import is_weights
-from modelyard.domain.quant import QUANTS
-from modelyard.domain.spec import MIN_CONTEXT, Spec
+from modelyard.domain.quant import ENCODER_QUANTS, QUANTS
+from modelyard.domain.spec import MIN_CONTEXT, Spec, unswept
 from modelyard.domain.text import counted, size
 
 USUAL_CONTEXT, USUAL_SLOTS = 8192, 4
+_BATCHED_SLOTS = 128
 _SMALLEST_DEFAULT_CONTEXT = 1024
 _ENGINE_BYTES = 300_000_000
 _BATCH_TOKENS = 512  # an engine keeps room for this many tokens' logits
@@ -25,6 +26,8 @@ class Fit(NamedTuple):
 def artifact_bytes(inputs: Inputs, quant: str) -> int:
     if inputs.ready_made:
         return sum(file.bytes for file in inputs.checkpoint.files if is_weights(file.name))
+    if inputs.encoding:
+        return int(inputs.shape.parameters * ENCODER_QUANTS[quant].bits / 8)
     shape, kind = inputs.shape, QUANTS[quant]
     tables = shape.vocabulary * shape.width * (1 if shape.tied else 2)
     bits, table_bits = kind.bits, max(kind.bits, QUANTS["q8_0"].bits)
@@ -37,17 +40,21 @@ def artifact_bytes(inputs: Inputs, quant: str) -> int:
 
 def disk_bytes(inputs: Inputs, quant: str) -> int:
     """A K-quant is made from an unquantized copy, which is on the disk beside it for a while."""
-    external = not inputs.ready_made and QUANTS[quant].external
     copy = sum(file.bytes for file in inputs.checkpoint.parts[0].files)
-    return artifact_bytes(inputs, quant) + copy * external
+    return artifact_bytes(inputs, quant) + copy * needs_quantizer(inputs, quant)
 
 
-def fit(spec: Spec, shape: Shape, weights: int, memory: int) -> Fit:
+def needs_quantizer(inputs: Inputs, quant: str) -> bool:
+    return not (inputs.ready_made or inputs.encoding) and QUANTS[quant].external
+
+
+def fit(spec: Spec, inputs: Inputs, weights: int, memory: int) -> Fit:
     """The spec's context and slots, and for those that it leaves open, what fits.
 
     Only total memory counts, not what is free just now, so that one spec gives one launch.
     """
-    if max(spec.context or 0, MIN_CONTEXT) > shape.max_context:
+    shape, least = inputs.shape, 0 if inputs.task else MIN_CONTEXT
+    if max(spec.context or 0, least) > shape.max_context:
         why = f", {shape.context_note}" if shape.context_note else ""
         raise ModelyardError(
             Code.INVALID_SPEC,
@@ -56,7 +63,10 @@ def fit(spec: Spec, shape: Shape, weights: int, memory: int) -> Fit:
             f"Ask for no more than that, and at least {MIN_CONTEXT}.",
         )
     context = spec.context or min(shape.usual_context, USUAL_CONTEXT)
-    slots = spec.slots or USUAL_SLOTS
+    if inputs.task:  # no cache, so a slot is only a place in line for the next batch
+        needed = int(1.3 * weights) + _ENGINE_BYTES
+        return _fitting(Fit(context, spec.slots or _BATCHED_SLOTS, needed), weights, 0, memory)
+    slots = spec.slots or max(USUAL_SLOTS, unswept(spec).best_of)
     # By default, leave room for the next release to be proved beside this one.
     budget = max(min(memory / 2 - weights, memory / 8), memory / 32)
     while context * slots * shape.cache_bytes_per_token > budget:
@@ -68,6 +78,11 @@ def fit(spec: Spec, shape: Shape, weights: int, memory: int) -> Fit:
             break
     cache = context * slots * shape.cache_bytes_per_token
     needed = weights + cache + _ENGINE_BYTES + 4 * _BATCH_TOKENS * shape.vocabulary
+    return _fitting(Fit(context, slots, needed), weights, cache, memory)
+
+
+def _fitting(fit: Fit, weights: int, cache: int, memory: int) -> Fit:
+    context, slots, needed = fit
     if needed > _USABLE * memory:
         raise ModelyardError(
             Code.DOES_NOT_FIT,
@@ -76,4 +91,4 @@ def fit(spec: Spec, shape: Shape, weights: int, memory: int) -> Fit:
             f"and this machine has {size(memory)}.",
             "Choose a smaller quant, context or number of slots.",
         )
-    return Fit(context, slots, needed)
+    return fit

@@ -1,6 +1,7 @@
 """Which release is live, and the policy that decides it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import delete, select
@@ -11,7 +12,7 @@ from modelyard.domain.policy import Policy
 from modelyard.domain.status import Status
 from modelyard.domain.strict import merged, parse
 from modelyard.pipeline.records import find_model, live_releases
-from modelyard.pipeline.status import note
+from modelyard.pipeline.status import move, note
 from modelyard.storage.tables import LiveRow, ModelRow, PromotionRow, ReleaseRow
 
 
@@ -52,6 +53,15 @@ def rollback(session: Session, model: str, by: str) -> ReleaseRow:
     raise ModelyardError(
         Code.CONFLICT, f"{model} has no earlier live release to go back to.", "Promote one by name."
     )
+
+
+def withdraw(session: Session, row: ReleaseRow, status: Status, reason: str, by: str) -> None:
+    """End a release's pipeline. If it had gone live meanwhile, the one before takes over."""
+    was_live = bool(row.live)
+    move(row, status, reason, by)
+    if was_live:
+        with suppress(ModelyardError):
+            rollback(session, row.model, by)
 
 
 def change_policy(session: Session, model: str, changes: Mapping[str, Any]) -> None:

@@ -89,7 +89,7 @@ def shown(row: ReleaseRow) -> Release:
         task=task_of(manifest.task, row.spec.generation) if manifest else None,
         engine=launch.engine if launch else None,
         tuning=launch.tuning if launch else "",
-        context=launch.context if launch else None,
+        context=(launch and launch.context) or None,
         slots=launch.slots if launch else None,
         context_note=row.inputs.shape.context_note,
         source=row.spec.source,

@@ -13,8 +13,10 @@ from modelyard import machine
 from modelyard.domain.artifact import Manifest
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.evidence import Evidence, Verdict
+from modelyard.domain.keys import ANOTHER_RELEASE
 from modelyard.domain.launch import Launch
 from modelyard.domain.progress import Progress
+from modelyard.domain.spec import dependencies_of
 from modelyard.domain.status import ACTIVE, StageStatus
 from modelyard.domain.text import size
 from modelyard.jobs.orders import Order
@@ -22,6 +24,7 @@ from modelyard.pipeline.job import run_job
 from modelyard.pipeline.records import whole_releases
 from modelyard.pipeline.services import Services
 from modelyard.serving.endpoint import Endpoint
+from modelyard.serving.router import Route, Served
 from modelyard.storage import logs, results
 from modelyard.storage.tables import EvidenceRow, ReleaseRow, StageRow
 
@@ -121,6 +124,12 @@ class Run:
         if evidence.verdict is Verdict.FAILED:
             raise ModelyardError(Code.CHECK_FAILED, evidence.summary, evidence.hint)
 
+    async def dependencies(self) -> list[str]:
+        """The replica sets behind the releases that it calls, for the keys of results."""
+        routes = await self.services.router.routes(ANOTHER_RELEASE)
+        called = [routes.get(name) for name in dependencies_of(self.release.spec)]
+        return [route.launch.replica_set for route in called if route]
+
     async def skip(self, check: str, reason: str, hint: str = "") -> Skipped:
         await self.record(check, Evidence(verdict=Verdict.SKIPPED, summary=reason, hint=hint))
         return Skipped(reason)
@@ -133,9 +142,15 @@ class Run:
         return manifest, launch
 
     async def endpoint(self) -> Endpoint:
+        """Of a release that generates."""
+        endpoint = await self.served()
+        assert isinstance(endpoint, Endpoint)
+        return endpoint
+
+    async def served(self) -> Served:
         """The release, with a replica that is ready."""
         _, launch = self.artifact()
-        endpoint = await self.services.fleet.endpoint(launch, self.release.spec.generation)
+        endpoint = await self.services.router.open(Route.to(self.release))
         if not self.release.needs_replica:
             await self.save(lambda session, row: self._claim_memory(session, row, launch))
         pool = endpoint.pool()

@@ -11,9 +11,10 @@ from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.evidence import Evidence, Verdict
 from modelyard.domain.release import Problem
 from modelyard.domain.status import StageStatus, Status
+from modelyard.pipeline.promotion import withdraw
 from modelyard.pipeline.run import Rewind, Run, Skipped, Superseded, put_evidence
 from modelyard.pipeline.stages import STAGES
-from modelyard.pipeline.status import move, rewind
+from modelyard.pipeline.status import PIPELINE, rewind
 from modelyard.storage.tables import ReleaseRow
 
 logger = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ async def _run_stage(run: Run, name: str, position: int) -> None:
             evidence = Evidence(verdict=Verdict.ERROR, summary=error.message, hint=error.hint)
             put_evidence(row, check, evidence)
         row.error = Problem(**error.to_json())
-        move(row, Status.FAILED, f"{name}: {error.message}")
+        withdraw(session, row, Status.FAILED, f"{name}: {error.message}", PIPELINE)
 
     run.stage = name
     await run.save(lambda _, row: mark(row, StageStatus.RUNNING))

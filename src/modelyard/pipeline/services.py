@@ -4,10 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from modelyard.access.keys import Keyring
 from modelyard.access.quota import Quotas
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.serving.fleet import Fleet
+from modelyard.serving.judge import BuiltInJudge
 from modelyard.serving.router import Router
+from modelyard.serving.traffic import Traffic
 from modelyard.settings import Settings
 from modelyard.storage.artifacts import ArtifactStore
 from modelyard.storage.database import Database
@@ -23,6 +26,9 @@ class Services:
     target: Target
     fleet: Fleet
     router: Router
+    judge: BuiltInJudge
+    traffic: Traffic
+    keyring: Keyring
     quotas: Quotas
 
     @classmethod
@@ -38,10 +44,10 @@ class Services:
         database = Database(settings.database_url or f"sqlite:///{settings.home / 'modelyard.db'}")
         database.migrate()
         target = TARGETS[settings.target]()
-        fleet = Fleet(settings, store, target)
-        return cls(
-            settings, database, store, target, fleet, Router(database, fleet), Quotas(database)
-        )
+        fleet, keyring = Fleet(settings, store, target), Keyring(database)
+        router = Router(database, store, fleet, keyring.lend)
+        serving = fleet, router, BuiltInJudge(fleet), Traffic()
+        return cls(settings, database, store, target, *serving, keyring, Quotas(database))
 
     async def close(self) -> None:
         await self.fleet.close()

@@ -5,22 +5,25 @@ import asyncio
 from sqlalchemy.orm import Session
 
 from modelyard.domain.checkpoint import Candidate, Inputs
+from modelyard.domain.checks import Checks
 from modelyard.domain.digest import digest_of
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.keys import Caller
 from modelyard.domain.policy import Policy
 from modelyard.domain.release import Release, Submission
-from modelyard.domain.spec import Checks, Spec, model_of, swept
+from modelyard.domain.spec import Spec, model_of, swept
 from modelyard.domain.status import ACTIVE, Status
 from modelyard.packaging.sources import Sources
 from modelyard.packaging.survey import survey
 from modelyard.pipeline import records
 from modelyard.pipeline.candidates import plan_candidates
+from modelyard.pipeline.dependencies import require_dependencies
 from modelyard.pipeline.services import Services
-from modelyard.pipeline.stages import STAGES
+from modelyard.pipeline.stages import arrange
 from modelyard.pipeline.status import note
+from modelyard.pipeline.suitability import require_suitable
 from modelyard.serving.template import ChatTemplate
-from modelyard.storage.tables import ModelRow, ReleaseRow, StageRow
+from modelyard.storage.tables import ModelRow, ReleaseRow
 
 
 async def submit(services: Services, submission: Submission, caller: Caller) -> list[Release]:
@@ -30,10 +33,11 @@ async def submit(services: Services, submission: Submission, caller: Caller) -> 
     for template in {each.generation.chat_template or "" for each in specs}:
         ChatTemplate(template, {})  # bad Jinja is refused now
     await database.read(lambda session: checks_for(session, spec))
-    sources = Sources(services.store, submission.uploads, may_read_disk=caller.is_admin)
+    sources = Sources(services.store, submission.uploads, is_admin=caller.is_admin)
     inputs = await asyncio.to_thread(survey, spec, sources)
 
     def create(session: Session, spec: Spec) -> Release:
+        require_suitable(spec, inputs, caller)
         checks = checks_for(session, spec, inputs)
         fingerprint = fingerprint_of(spec, checks, inputs)
         same = records.whole_releases().where(
@@ -41,6 +45,7 @@ async def submit(services: Services, submission: Submission, caller: Caller) -> 
         )
         row = session.scalar(same.order_by(ReleaseRow.id.desc()).limit(1))
         if not row:
+            require_dependencies(session, spec)
             candidates = plan_candidates(session, services, spec, inputs)
             row = _new_release(session, spec, checks, inputs, candidates, caller)
         return records.shown(row)
@@ -53,13 +58,22 @@ def checks_for(session: Session, spec: Spec, inputs: Inputs | None = None) -> Ch
     model = session.get(ModelRow, model_of(spec))
     policy = model.policy if model else Policy()
     limited = policy.checks.fidelity.max_kl or spec.checks.fidelity.max_kl
-    if inputs and not inputs.original and limited and spec.checks.fidelity.enabled:
+    if inputs and not (inputs.original or inputs.task) and limited and spec.checks.fidelity.enabled:
         raise ModelyardError(
             Code.INVALID_SPEC,
             "There is a limit on KL divergence, and no original to measure it from.",
             "Name the checkpoint that the GGUF file was made from with --original.",
         )
-    return policy.applied_to(spec.checks)
+    checks = policy.applied_to(spec.checks)
+    if (
+        inputs
+        and inputs.task in ("flow", "tensor")
+        and checks.stress.max_latency
+        and not spec.samples
+    ):
+        message = "There is a limit on latency, and no request to time."
+        raise ModelyardError(Code.INVALID_SPEC, message, "Give some under `samples`.")
+    return checks
 
 
 def fingerprint_of(spec: Spec, checks: Checks, inputs: Inputs) -> str:
@@ -90,8 +104,8 @@ def _new_release(
         fingerprint=fingerprint_of(spec, checks, inputs),
         candidates=candidates,
         created_by=caller.name,
-        stages=[StageRow(name=name, position=position) for position, name in enumerate(STAGES)],
     )
+    arrange(row)
     note(row, "Submitted.", caller.name)
     session.add(row)
     session.flush()

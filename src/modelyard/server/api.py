@@ -124,10 +124,10 @@ async def show_launch_plan(ref: str, services: Server, target: str | None = None
     )
 
 
-def _route_for(action: Callable[..., None]) -> Callable[..., Any]:
-    async def act(ref: str, services: Server, caller: Anyone) -> Release:
+def _route_for(action: str) -> Callable[..., Any]:
+    async def act(ref: str, services: Server, caller: Anyone, force: bool = False) -> Release:
         def change(session: Session) -> Release:
-            action(session, row := records.find(session, ref), caller)
+            lifecycle.act(session, row := records.find(session, ref), action, caller, force=force)
             return records.shown(row)
 
         return await services.database.write(change)
@@ -135,8 +135,8 @@ def _route_for(action: Callable[..., None]) -> Callable[..., Any]:
     return act
 
 
-for _name, _action in lifecycle.ACTIONS.items():
-    router.post(f"/releases/{{ref}}/{_name}", name=_name)(_route_for(_action))
+for _name in lifecycle.ACTIONS:
+    router.post(f"/releases/{{ref}}/{_name}", name=_name)(_route_for(_name))
 
 
 @router.get("/models")

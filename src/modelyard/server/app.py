@@ -9,7 +9,6 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic.json_schema import models_json_schema
 from sqlalchemy import select
 
-from modelyard.access.keys import Keyring
 from modelyard.domain.keys import Role
 from modelyard.domain.release import ServerInfo
 from modelyard.pipeline.services import Services
@@ -18,8 +17,7 @@ from modelyard.server.access_log import AccessLog
 from modelyard.server.errors import handle_errors
 from modelyard.server.exchange import Recorder
 from modelyard.server.gate import Gate
-from modelyard.server.gateway import routes as gateway
-from modelyard.server.gateway.requests import ChatRequest, CompletionRequest
+from modelyard.server.gateway import admission, encoders, generation, moderations, open_inference
 from modelyard.server.metrics import Metrics
 from modelyard.server.tracing import Tracing
 
@@ -33,7 +31,7 @@ class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
         _, bodies = models_json_schema(
-            [(ChatRequest, "validation"), (CompletionRequest, "validation")],
+            [(body, "validation") for body in dict.fromkeys(admission.BODIES)],
             ref_template="#/components/schemas/{model}",
         )
         document["components"]["schemas"] |= bodies["$defs"]
@@ -53,9 +51,10 @@ def create_app(
         telemetry=_NO_TELEMETRY,
     )
     app.state.services, app.state.info, app.state.installing = services, info, asyncio.Lock()
-    app.router.routes += gateway.router.routes  # not included, which matches each request twice
+    for module in (generation, encoders, moderations, open_inference):
+        app.router.routes += module.router.routes  # not included, which matches a request twice
     app.include_router(api.router)
-    app.add_middleware(Gate, keyring=Keyring(services.database))
+    app.add_middleware(Gate, keyring=services.keyring)
     metrics, log_prompts = Metrics(services.fleet), services.settings.log_prompts
     app.add_middleware(Recorder, services.quotas, metrics, tracing, log, log_prompts)
     handle_errors(app)

@@ -29,6 +29,8 @@ def error_response(error: ModelyardError, path: str, status: int | None = None) 
         headers["Retry-After"] = str(error.retry_after)
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"
+    if path.startswith("/v2"):  # where the protocol wants a string
+        return JSONResponse({"error": str(error), "code": error.code}, status, headers)
     return JSONResponse(error_body(error, for_openai=path.startswith("/v1/")), status, headers)
 
 

@@ -1,6 +1,7 @@
 """What became of each inference request, however it ended."""
 
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -29,6 +30,7 @@ class Exchange:
     first_token_seconds: float | None = None
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    held: ExitStack = field(default_factory=ExitStack)  # until it has ended
     body: bytes = b""  # only if prompts are logged
 
     def generated(self, prompt_tokens: int, completion_tokens: int) -> None:
@@ -47,7 +49,7 @@ class Recorder:
     log_prompts: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not scope["path"].startswith("/v1/"):
+        if scope["type"] != "http" or not scope["path"].startswith(("/v1/", "/v2/")):
             return await self.app(scope, receive, send)
         exchange = scope["exchange"] = Exchange()
 
@@ -69,7 +71,7 @@ class Recorder:
         headers = {
             k.decode(): v.decode("latin-1") for k, v in scope["headers"] if k[:5] == b"trace"
         }
-        with self.tracing.span(scope["method"], headers) as span:
+        with self.tracing.span(scope["method"], headers) as span, exchange.held:
             try:
                 return await self.app(scope, receiving if self.log_prompts else receive, sending)
             except Exception:

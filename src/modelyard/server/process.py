@@ -85,6 +85,7 @@ class Server:
 
     async def _serve(self) -> None:
         settings, services = self._settings, Services.open(self._settings)
+        services.keyring.gateway_url = self.url
         # The same after a restart, which can therefore take the lease over at once.
         holder = f"{socket.gethostname()}:{settings.home}"
         reconciler = Reconciler(services, holder, start_replicas=not self._temporary)

@@ -16,12 +16,13 @@ from modelyard.domain.generation import (
     Options,
     Prepared,
     Prompt,
-    Task,
     Tool,
+    joined,
 )
 from modelyard.domain.launch import Launch
 from modelyard.domain.spec import Generation
-from modelyard.serving import schemas
+from modelyard.domain.tasks import Task
+from modelyard.serving import best_of, schemas
 from modelyard.serving.parts import splitters_for
 from modelyard.serving.pool import Pool
 from modelyard.serving.prompter import Prompter
@@ -39,6 +40,7 @@ class Endpoint:
     generation: Generation
     prompter: Prompter
     pool: Callable[[], Pool]
+    find_reward: best_of.FindReward | None = None
 
     @property
     def task(self) -> Task:
@@ -83,13 +85,25 @@ class Endpoint:
 
     async def complete(self, prompt: Prompt | list[int], options: Options) -> Completion:
         prepared = await self.prepare(prompt)
-        replies = [Delta(index) for index in range(options.n)]
-        async with aclosing(self.stream(prepared, options)) as deltas:
-            async for delta in deltas:
-                replies[delta.index].extend(delta)
-        return Completion(prepared.ids, replies)
+        deltas = self.stream(prepared, replace(options, streamed=False))
+        return Completion(prepared.ids, await joined(deltas))
 
-    async def stream(self, prompt: Prepared, options: Options) -> AsyncGenerator[Delta, None]:
+    def stream(self, prompt: Prepared, options: Options) -> AsyncGenerator[Delta, None]:
+        return (self._chosen if self.generation.best_of > 1 else self._sampled)(prompt, options)
+
+    async def _chosen(self, prompt: Prepared, options: Options) -> AsyncGenerator[Delta, None]:
+        name, count = self.generation.reward, max(self.generation.best_of, options.n)
+        assert name and self.find_reward
+        with best_of.needing(name):
+            reward = await self.find_reward(name)  # first, so that no sampling is wasted
+        replies = await joined(self._sampled(prompt, replace(options, n=count, streamed=False)))
+        chat = prompt.messages or [{"role": "user", "content": self.prompter.decode(prompt.ids)}]
+        with best_of.needing(name):
+            chosen = await best_of.best(reward, chat, replies, options.n)
+        for reply in chosen:
+            yield reply
+
+    async def _sampled(self, prompt: Prepared, options: Options) -> AsyncGenerator[Delta, None]:
         sampling = options.sampling.over(self.generation)
         room = self.launch.context - len(prompt.ids)
         sampling.max_tokens = min(sampling.max_tokens or room, room)

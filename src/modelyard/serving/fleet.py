@@ -24,6 +24,7 @@ class Fleet:
         self._settings, self._store, self._target = settings, store, target
         self._session = new_session()
         self._unwanted_since: dict[str, float] = {}
+        self._pinned: set[str] = set()
         self._prompter = lru_cache(maxsize=16)(Prompter.of_artifact)
 
     def engine(self, launch: Launch) -> Engine:
@@ -55,23 +56,36 @@ class Fleet:
 
         return await asyncio.to_thread(make)
 
+    def pinned(self, launch: Launch) -> Pool:
+        """A replica set that no release asks for. It stays until it is unpinned."""
+        self._pinned.add(launch.replica_set)
+        return self.pool(launch)
+
+    def unpin(self, launch: Launch) -> None:
+        self._pinned.discard(launch.replica_set)
+
     async def keep_only(self, wanted: Collection[str]) -> None:
         """Stop the other replica sets, each once its requests in flight have ended."""
         now = time.monotonic()
-        self._unwanted_since = {
-            name: self._unwanted_since.get(name, now) for name in self.pools if name not in wanted
-        }
+        unwanted = self.pools.keys() - wanted - self._pinned
+        self._unwanted_since = {name: self._unwanted_since.get(name, now) for name in unwanted}
         for name, since in self._unwanted_since.items():
+            if name in self._pinned:  # while another was being closed
+                continue
             if not self.pools[name].load or now - since >= self._settings.drain_seconds:
                 await self.pools.pop(name).close()
 
     def free_memory(self, claims: Iterable[Launch] | None = None) -> int:
         """What is left beside `claims`, or else beside the sets that run.
 
-        A set that has unloaded keeps its claim, so that it can always come back.
+        A release's set that has unloaded keeps its claim, so that it can always come back.
         """
+        if claims is None:
+            claims = [
+                p.launch for name, p in self.pools.items() if p.count or name not in self._pinned
+            ]
         held = 0
-        for launch in [pool.launch for pool in self.pools.values()] if claims is None else claims:
+        for launch in claims:
             pool = self.pools.get(launch.replica_set)
             held += max(pool.count if pool else 1, 1) * launch.memory_bytes
         return self._settings.memory_bytes - held

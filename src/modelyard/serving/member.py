@@ -1,16 +1,39 @@
 """A replica that is ready, and what the gateway remembers of its work."""
 
+import asyncio
 import operator
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import takewhile
 
+from modelyard.domain.errors import ModelyardError
+from modelyard.domain.generation import Options, Sampling
 from modelyard.engines.base import Replica
+from modelyard.engines.predictor import Predictor
+
+_WARM_UP = Options(Sampling(max_tokens=2), ignore_eos=True)
+_SLOW_ENCODER_SECONDS = 0.01  # for a token
+
+
+async def warmed_up(replica: Replica | Predictor) -> float:
+    """Waits until it can work, and gives a generous time for one token."""
+    while True:
+        with suppress(ModelyardError):
+            if await replica.is_up():
+                if isinstance(replica, Predictor):
+                    return _SLOW_ENCODER_SECONDS
+                started = time.monotonic()
+                if [delta async for delta in replica.generate([0], _WARM_UP)]:
+                    return time.monotonic() - started
+        await asyncio.sleep(0.05)
 
 
 class Member:
-    def __init__(self, replica: Replica, slots: int, seconds_per_token: float = 0) -> None:
+    def __init__(
+        self, replica: Replica | Predictor, slots: int, seconds_per_token: float = 0
+    ) -> None:
         self.replica, self.slots, self.busy = replica, slots, 0
         self._seconds_per_token = seconds_per_token
         self._prompts: deque[Sequence[int]] = deque(maxlen=slots)  # each slot caches its last

@@ -4,14 +4,16 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
 
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.domain.generation import Delta, Options, Sampling
+from modelyard.domain.generation import Delta, Options
 from modelyard.domain.launch import Address, Command, Launch
 from modelyard.domain.spec import Replicas
 from modelyard.engines.base import Replica
-from modelyard.serving.member import Member
+from modelyard.engines.predictor import Predictor
+from modelyard.serving.member import Member, warmed_up
 from modelyard.serving.scaling import Demand, wanted_count
 from modelyard.serving.slots import Slots
 from modelyard.settings import Settings
@@ -19,7 +21,6 @@ from modelyard.targets.base import Target
 
 QUEUE_PER_SLOT, MIN_QUEUE = 8, 32
 _DEATHS_TO_GIVE_UP = 3  # in a row, with none of them ready in between
-_WARM_UP = Options(Sampling(max_tokens=2), ignore_eos=True)
 
 
 class Pool:
@@ -27,7 +28,7 @@ class Pool:
         self,
         launch: Launch,
         command: Command,
-        connect: Callable[[Address], Replica],
+        connect: Callable[[Address], Replica | Predictor],
         target: Target,
         settings: Settings,
         free_memory: Callable[[], int],
@@ -60,7 +61,7 @@ class Pool:
     async def ready(self) -> None:
         """Wait until a replica has answered a warm-up request."""
         if not self.ready_count:
-            async with self.replica():
+            async with self._member(1, ()):
                 pass
 
     def take_news(self) -> list[str]:
@@ -70,23 +71,33 @@ class Pool:
     @asynccontextmanager
     async def replica(self) -> AsyncIterator[Replica]:
         async with self._member(1, ()) as member:
+            assert not isinstance(member.replica, Predictor)
             yield member.replica
+
+    async def predict(self, body: Any, tokens: int = 0) -> Any:
+        """`tokens` buys it time before it is taken for stalled."""
+        async with self._member(1, ()) as member:
+            assert isinstance(member.replica, Predictor)
+            member.expect_silence(tokens)
+            try:
+                return await member.replica.predict(body)
+            finally:
+                member.heard(tokens)
 
     async def generate(self, prompt: list[int], options: Options) -> AsyncGenerator[Delta, None]:
         """A request whose replica dies before its first token is given one more try."""
         for last_try in (False, True):
             begun = False
             try:
-                async with (
-                    self._member(options.n, prompt) as member,
-                    aclosing(member.replica.generate(prompt, options)) as deltas,
-                ):
+                async with self._member(options.n, prompt) as member:
+                    assert not isinstance(member.replica, Predictor)
                     if options.every_token:
                         member.expect_silence(options.sampling.max_tokens or 0)
-                    async for delta in deltas:
-                        member.heard(0 if begun else len(prompt))
-                        begun = True
-                        yield delta
+                    async with aclosing(member.replica.generate(prompt, options)) as deltas:
+                        async for delta in deltas:
+                            member.heard(0 if begun else len(prompt))
+                            begun = True
+                            yield delta
                 return
             except ModelyardError as error:
                 if begun or last_try or not error.is_a(Code.ENGINE_FAILED):
@@ -141,16 +152,10 @@ class Pool:
 
     async def _warm_up(self, address: Address) -> None:
         replica = self._connect(address)
-        while True:
-            with suppress(ModelyardError):
-                if await replica.is_up():
-                    started = time.monotonic()
-                    if [delta async for delta in replica.generate([0], _WARM_UP)]:
-                        break
-            await asyncio.sleep(0.05)
+        seconds_per_token = await warmed_up(replica)
         del self._warming[address]
         self._deaths.clear()
-        self._members[address] = Member(replica, self.launch.slots, time.monotonic() - started)
+        self._members[address] = Member(replica, self.launch.slots, seconds_per_token)
         self._slots.add(self._members[address])
         self._news.append("A replica is ready.")
 

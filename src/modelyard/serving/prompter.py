@@ -10,10 +10,12 @@ from tokenizers import Tokenizer, pre_tokenizers
 
 from modelyard.domain.artifact import PROMPTING, TOKENIZER, Prompting
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.domain.generation import Message, Prompt, Task, Tool
+from modelyard.domain.generation import Message, Prompt, Tool
 from modelyard.domain.spec import Generation
+from modelyard.domain.tasks import Task
 from modelyard.serving.persona import PersonaFormat
 from modelyard.serving.template import ChatTemplate
+from modelyard.storage.artifacts import read_part
 
 # Put inside a control token that a message spells, so that it is not recognized. The tokenizer
 # splits there and drops it. Unicode reserves this code point for such private use.
@@ -38,16 +40,8 @@ class Prompter:
 
     @classmethod
     def of_artifact(cls, folder: Path) -> Self:
-        try:
-            prompting = Prompting.model_validate_json((folder / PROMPTING).read_bytes())
-            tokenizer = Tokenizer.from_str((folder / TOKENIZER).read_text(encoding="utf-8"))
-        except OSError as error:
-            raise ModelyardError(
-                Code.UNAVAILABLE,
-                f"The artifact's files cannot be read: {error.strerror}.",
-                "Deactivate the release and redeploy it, which makes the artifact again.",
-            ) from None
-        return cls(tokenizer, prompting)
+        prompting = Prompting.model_validate_json(read_part(folder, PROMPTING))
+        return cls(Tokenizer.from_str(read_part(folder, TOKENIZER)), prompting)
 
     def configured(self, generation: Generation, window: int) -> Self:
         """With one release's prompt settings in place of any others, sharing the tokenizer."""
@@ -72,7 +66,10 @@ class Prompter:
         structural = [text for text in added if text.strip() and text in self.template]
         self._control = _any_of([*self.special, *structural])
 
-    def render(self, messages: list[Message], tools: Sequence[Tool] = ()) -> str:
+    def render(
+        self, messages: list[Message], tools: Sequence[Tool] = (), *, finished: bool = False
+    ) -> str:
+        """A `finished` chat is for scoring, so no further reply is led in."""
         if not self._format:
             raise ModelyardError(
                 Code.UNSUPPORTED,
@@ -85,6 +82,8 @@ class Prompter:
             _as_text(m, self._control_in_replies if m["role"] == "assistant" else self._control)
             for m in messages
         ]
+        if finished and isinstance(self._format, ChatTemplate):
+            return self._format.render(safe, lead_in=False)
         return self._format.render(safe, _as_text(list(tools), self._control) or None)
 
     def stops(self, messages: list[Message]) -> list[str]:

@@ -1,63 +1,107 @@
 """Which release answers to a name, from a snapshot of the database."""
 
-from dataclasses import dataclass
+import asyncio
+from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
+from typing import Self, TypeVar
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session, selectinload
 
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.domain.generation import Task
-from modelyard.domain.keys import Caller
+from modelyard.domain.keys import ANOTHER_RELEASE, Caller
 from modelyard.domain.launch import Launch
 from modelyard.domain.names import Ref
-from modelyard.domain.spec import Generation, task_of
+from modelyard.domain.spec import Spec, task_of
 from modelyard.domain.status import ACTIVE
+from modelyard.domain.tasks import GENERATING, ROUTES, Task
+from modelyard.serving.encoder import Encoder
 from modelyard.serving.endpoint import Endpoint
 from modelyard.serving.fleet import Fleet
+from modelyard.serving.flow import Flow, Lend
+from modelyard.serving.tensors import Tensors
+from modelyard.storage.artifacts import ArtifactStore
 from modelyard.storage.database import Database, Snapshot
 from modelyard.storage.tables import ReleaseRow
 
+Served = Endpoint | Encoder | Tensors | Flow
+S = TypeVar("S", bound=Served)
 
-@dataclass
+
+@dataclass(frozen=True)
 class Route:
     release: str
     created_at: datetime
     cleared: bool
     task: Task
     launch: Launch
-    generation: Generation
+    spec: Spec
+
+    @classmethod
+    def to(cls, row: ReleaseRow) -> Self:
+        assert row.manifest and row.launch
+        task = task_of(row.manifest.task, row.spec.generation)
+        return cls(row.ref, row.created_at, row.cleared, task, row.launch, row.spec)
 
     def is_open_to(self, caller: Caller) -> bool:
         return (self.cleared or caller.is_admin) and caller.may_call(self.release.partition(":")[0])
 
 
 class Router:
-    def __init__(self, database: Database, fleet: Fleet) -> None:
-        self.requests = 0  # so that a timed check can tell whether it had company
+    def __init__(self, database: Database, store: ArtifactStore, fleet: Fleet, lend: Lend) -> None:
         self._routes = Snapshot(database, _load_routes)
-        self._fleet = fleet
-        self._endpoints: dict[str, Endpoint] = {}  # by release, each made on first use
+        self._store, self._fleet, self._lend = store, fleet, lend
+        self._opened: dict[tuple[str, str], asyncio.Future[Served]] = {}
 
     async def routes(self, caller: Caller) -> dict[str, Route]:
         routes = await self._routes.get()
         return {name: route for name, route in routes.items() if route.is_open_to(caller)}
 
-    async def resolve(self, name: str, caller: Caller) -> tuple[str, Endpoint]:
-        """The release that `name` means, and its endpoint."""
-        route = (routes := await self._routes.get()).get(name)
+    async def route(self, name: str, caller: Caller) -> Route:
+        route = (await self._routes.get()).get(name)
         if not route or not route.is_open_to(caller):
             what = "is not serving" if Ref.parse(name).version else "has no live release"
             raise ModelyardError(
                 Code.MODEL_NOT_FOUND, f"{name} {what}.", "/v1/models lists what can be called."
             )
-        endpoint = self._endpoints.get(route.release)
-        if not endpoint or endpoint.launch.replica_set != route.launch.replica_set:
-            endpoint = await self._fleet.endpoint(route.launch, route.generation)
-            self._endpoints = {ref: e for ref, e in self._endpoints.items() if ref in routes}
-            self._endpoints[route.release] = endpoint
-        self.requests += 1
-        return route.release, endpoint
+        return route
+
+    async def served(self, route: Route, kind: type[S], task: Task | None = None) -> S:
+        """Opened once, however many ask at the same moment."""
+        key = route.release, route.launch.replica_set
+        if key not in self._opened:
+            serving = {
+                (r.release, r.launch.replica_set) for r in (await self._routes.get()).values()
+            }
+            self._opened = {other: f for other, f in self._opened.items() if other in serving}
+        if not (opening := self._opened.get(key)):
+            opening = self._opened[key] = asyncio.ensure_future(self.open(route))
+        try:
+            served = opening.result() if opening.done() else await asyncio.shield(opening)
+        except ModelyardError:
+            self._opened.pop(key, None)
+            raise
+        if not isinstance(served, kind) or task not in (None, route.task):
+            path = ROUTES[route.task].format(model=route.release.partition(":")[0])
+            message = f"The task of {route.release} is {route.task}."
+            raise ModelyardError(Code.UNSUPPORTED, message, f"Call it at {path}.")
+        return served
+
+    async def open(self, route: Route) -> Served:
+        launch, spec = route.launch, route.spec
+        if route.task in GENERATING:
+            endpoint = await self._fleet.endpoint(launch, spec.generation)
+            return replace(endpoint, find_reward=partial(self.dependency, task="rerank"))
+        pool, folder = partial(self._fleet.pool, launch), self._store.folder(launch.artifact)
+        if route.task == "flow":
+            return Flow(launch, pool, route.release, spec.flow.models, self._lend)
+        kind = Tensors if route.task == "tensor" else Encoder
+        return await asyncio.to_thread(lambda: kind(launch, pool, folder))
+
+    async def dependency(self, name: str, task: Task) -> Encoder:
+        """A reward model or a judge, whatever the key that the request came with."""
+        return await self.served(await self.route(name, ANOTHER_RELEASE), Encoder, task)
 
 
 def _load_routes(session: Session) -> dict[str, Route]:
@@ -65,11 +109,7 @@ def _load_routes(session: Session) -> dict[str, Route]:
     routes = {}
     for row in session.scalars(query.options(selectinload(ReleaseRow.live))):
         if row.manifest and row.launch:
-            generation = row.spec.generation
-            task = task_of(row.manifest.task, generation)
-            routes[row.ref] = Route(
-                row.ref, row.created_at, row.cleared, task, row.launch, generation
-            )
+            routes[row.ref] = Route.to(row)
             if row.live:
                 routes[row.model] = routes[row.ref]
     return routes

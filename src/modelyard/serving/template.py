@@ -50,10 +50,12 @@ class ChatTemplate:
                 "Mend the template, and release again.",
             ) from None
 
-    def render(self, messages: Sequence[Mapping[str, Any]], tools: Any = None) -> str:
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], tools: Any = None, *, lead_in: bool = True
+    ) -> str:
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=tools, documents=None
+                messages=messages, add_generation_prompt=lead_in, tools=tools, documents=None
             )
         except Exception as error:  # a template can raise whatever Python can
             raise ModelyardError(

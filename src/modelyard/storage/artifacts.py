@@ -7,6 +7,7 @@ from pathlib import Path
 
 from modelyard.domain.artifact import MANIFEST, Contents, Manifest, Provenance, artifact_digest
 from modelyard.domain.checkpoint import File
+from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.progress import Meter, Progress
 from modelyard.files import link_or_copy, sha256_of
 from modelyard.storage.checksums import Checksums
@@ -80,6 +81,18 @@ class ArtifactStore:
 
     def remove_work(self, name: str) -> None:
         shutil.rmtree(self.work_folder(name), ignore_errors=True)
+
+
+def read_part(folder: Path, name: str) -> str:
+    """One of an artifact's small files."""
+    try:
+        return (folder / name).read_text(encoding="utf-8")
+    except OSError as error:
+        raise ModelyardError(
+            Code.UNAVAILABLE,
+            f"The artifact's files cannot be read: {error.strerror}.",
+            "Deactivate the release and redeploy it, which makes the artifact again.",
+        ) from None
 
 
 def _sync(path: Path) -> None:

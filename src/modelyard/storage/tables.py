@@ -20,13 +20,14 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from modelyard.domain.artifact import Manifest
 from modelyard.domain.checkpoint import Candidate, Inputs
+from modelyard.domain.checks import Checks
 from modelyard.domain.evidence import Evidence
 from modelyard.domain.keys import Role, Usage
 from modelyard.domain.launch import Launch
 from modelyard.domain.policy import Policy
 from modelyard.domain.race import Race
 from modelyard.domain.release import Problem
-from modelyard.domain.spec import Checks, Spec
+from modelyard.domain.spec import Spec
 from modelyard.domain.status import ACTIVE, StageStatus, Status
 
 

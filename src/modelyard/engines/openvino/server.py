@@ -37,7 +37,7 @@ class Server:
         if options.schema is not None:
             grammar = await asyncio.to_thread(self._vocabulary.grammar, options.schema)
         writers = [Writer(i, prompt, options, self._vocabulary, grammar) for i in range(options.n)]
-        request, unfinished = Request(prompt, writers), options.n
+        request, unfinished = Request(prompt, writers, options.streamed), options.n
         outbox = self._outboxes[request] = asyncio.Queue()
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         try:

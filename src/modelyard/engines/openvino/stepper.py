@@ -1,6 +1,7 @@
 """The loop that turns requests into steps of the model, on a thread of its own."""
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -13,13 +14,23 @@ from modelyard.engines.openvino.sampler import Floats
 from modelyard.engines.openvino.scheduler import Scheduler, Sequence
 from modelyard.engines.openvino.writer import Writer
 
+_BULK_SECONDS = 0.2
+
 
 @dataclass(eq=False)
 class Request:
     prompt: list[int]
     unstarted: list[Writer]
+    streamed: bool
     ended: bool = False  # set from any thread
     writers: dict[Sequence, Writer] = field(default_factory=dict)
+    unsent: list[Delta] = field(default_factory=list)
+    last_sent: float = -math.inf
+
+    def is_due(self) -> bool:
+        """Each sending takes a core from the model, so a reply that nobody watches goes in bulk."""
+        waited = time.monotonic() - self.last_sent
+        return self.streamed or waited > _BULK_SECONDS or any(d.finish for d in self.unsent)
 
 
 Made = dict[Request, list[Delta] | ModelyardError]
@@ -39,22 +50,25 @@ class Stepper:
             while not self._owners or not self.inbox.empty():
                 request = self.inbox.get()
                 self._scheduler.add(self._start(Sequence(list(request.prompt)), request))
-            self._deliver(self._step())
+            if made := self._step():
+                self._deliver(made)
 
     def _step(self) -> Made:
-        pieces, made = self._scheduler.plan(), Made()
+        pieces, made, written = self._scheduler.plan(), Made(), set()
         for piece, logits in zip(pieces, self._model.run(pieces), strict=True):
             self._scheduler.note_read(piece)
             request = self._owners[piece.sequence]
             if request.ended or piece.end < len(piece.sequence.ids):
                 continue
             try:
-                deltas = self._write(piece.sequence, request, logits)
+                request.unsent += self._write(piece.sequence, request, logits)
+                written.add(request)
             except ModelyardError as error:  # it ends this request alone
                 made[request], request.ended = error, True
-            else:
-                earlier = made.get(request)
-                made[request] = [*earlier, *deltas] if isinstance(earlier, list) else deltas
+        for request in written - made.keys():
+            if request.is_due():
+                made[request], request.unsent = request.unsent, []
+                request.last_sent = time.monotonic()
         return made
 
     def _write(self, read: Sequence, request: Request, logits: Floats) -> list[Delta]:

@@ -48,7 +48,7 @@ def architecture_of(config: dict[str, Any], where: str) -> Architecture:
         raise ModelyardError(
             Code.UNSUPPORTED,
             f"{where} is a {classes[0]}, which does not generate text.",
-            "Release a causal language model.",
+            "Release a causal language model, or one with a head for classifying.",
         )
     return parse_config(ARCHITECTURES[kind], config, f"config.json in {where}")
 

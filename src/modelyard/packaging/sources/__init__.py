@@ -19,14 +19,14 @@ class Sources:
 
     store: ArtifactStore
     uploads: Mapping[str, list[File]]
-    may_read_disk: bool
+    is_admin: bool
 
     def find(self, name: str, quant: str | None = None) -> Source:
         if name in self.uploads:
             return UploadSource(name, self.uploads[name], self.store.uploads)
         if not looks_like_path(name):
             return find_on_hub(name, quant, self.store.checksums)
-        if not self.may_read_disk:
+        if not self.is_admin:
             raise ModelyardError(
                 Code.FORBIDDEN,
                 f"{name} is a path, and only an admin key may name paths on the server.",

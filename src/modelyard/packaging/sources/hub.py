@@ -14,7 +14,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from modelyard.domain.checkpoint import SHA256, File
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.domain.layout import find_layout, is_gguf, is_weights
+from modelyard.domain.layout import find_layout, is_gguf, is_onnx, is_weights
 from modelyard.packaging.sources.base import Source
 from modelyard.packaging.sources.downloads import TIMEOUT, cached, download, patiently
 from modelyard.packaging.sources.local import FolderSource
@@ -24,7 +24,7 @@ _PART = r"[A-Za-z0-9_][\w.-]{0,95}"
 
 
 class HubId(NamedTuple):
-    """`owner/name`, then perhaps `/file.gguf`, then perhaps `@revision`."""
+    """`owner/name`, then perhaps `/file.gguf` or `/file.onnx`, then perhaps `@revision`."""
 
     repo: str
     file: str | None
@@ -38,7 +38,7 @@ class HubId(NamedTuple):
         match = re.fullmatch(
             rf"({_PART}(?:/{_PART})?)(?:/([^@]+))?(?:@([\w./-]+))?", bare, re.ASCII
         )
-        if not match or (match[2] and not is_gguf(match[2])):
+        if not match or (match[2] and not (is_gguf(match[2]) or is_onnx(match[2]))):
             raise ModelyardError(
                 Code.SOURCE_NOT_FOUND,
                 f"{text!r:.200} is neither a folder here nor a hub id.",

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 from modelyard.domain.checkpoint import File
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.domain.layout import find_layout
+from modelyard.domain.layout import find_layout, is_flow
 from modelyard.folders import locate
 from modelyard.packaging.sources.base import Source
 from modelyard.storage.checksums import Checksums
@@ -50,7 +50,8 @@ class UploadSource(Source):
                     f"{file.name} of {location} has not been uploaded.",
                     "Send it to /api/uploads first.",
                 )
-        self.layout = find_layout(location, self._files, self.read_json)
+        flow = next(filter(is_flow, self._files), None) if len(files) == 1 else None
+        self.layout = find_layout(location, self._files, self.read_json, file=flow)
 
     def open(self, name: str) -> BinaryIO:
         return self._uploads.path(self._files[name].sha256).open("rb")

@@ -3,8 +3,21 @@
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+from modelyard.domain.status import StageStatus
 from modelyard.pipeline.run import Run, Skipped
-from modelyard.pipeline.stages import deploy, fetch, package, promote, store, stress, tune, verify
+from modelyard.pipeline.stages import (
+    deploy,
+    fetch,
+    package,
+    profile,
+    promote,
+    safety,
+    store,
+    stress,
+    tune,
+    verify,
+)
+from modelyard.storage.tables import ReleaseRow, StageRow
 
 
 class Stage(NamedTuple):
@@ -21,4 +34,20 @@ STAGES = {
     "deploy": Stage(deploy.deploy),
     "stress": Stage(stress.stress, stress.CHECK),
     "promote": Stage(promote.promote),
+    "safety": Stage(safety.safety, safety.CHECK),
+    "profile": Stage(profile.profile, profile.CHECK),
 }
+
+
+def arrange(row: ReleaseRow) -> None:
+    """Give a release its stages. Promotion waits for safety only if that has a limit."""
+    names = list(STAGES)
+    if row.checks.safety.min_score:
+        names.remove("safety")
+        names.insert(names.index("promote"), "safety")
+    existing = {stage.name: stage for stage in row.stages}
+    row.stages = [
+        existing.get(name) or StageRow(name=name, status=StageStatus.WAITING) for name in names
+    ]
+    for position, stage in enumerate(row.stages):
+        stage.position = position

@@ -1,4 +1,4 @@
-"""Deploy: have a replica that has answered a warm-up request."""
+"""Deploy: have a replica that is warm."""
 
 from modelyard.domain.text import counted
 from modelyard.pipeline.run import Run
@@ -6,5 +6,6 @@ from modelyard.pipeline.run import Run
 
 async def deploy(run: Run) -> str:
     run.progress(0, "starting the engine")
-    launch = (await run.endpoint()).launch
-    return f"{launch.engine}, {counted(launch.slots, 'slot')} of {launch.context:,} tokens."
+    launch = (await run.served()).launch
+    context = f" of {launch.context:,} tokens" if launch.context else ""
+    return f"{launch.engine}, {counted(launch.slots, 'slot')}{context}."

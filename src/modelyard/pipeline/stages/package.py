@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from modelyard.domain.artifact import Manifest
+from modelyard.domain.artifact import Contents, Manifest
 from modelyard.domain.text import size
 from modelyard.files import write_atomically
-from modelyard.jobs.orders import Package
+from modelyard.jobs.orders import Adopt, Export, Order, Package
 from modelyard.packaging.requantize import find_quantizer
 from modelyard.pipeline import candidates
 from modelyard.pipeline.run import Run, Skipped
@@ -16,10 +16,20 @@ async def package(run: Run) -> str | Skipped:
         return Skipped("The artifact is already stored.")
     contents_file(run).unlink(missing_ok=True)
     quant = candidates.current(run.release.candidates).quant
-    quantizer = find_quantizer(run.services.settings.tools)
-    contents = await run.job(Package(inputs=run.release.inputs, quant=quant, quantizer=quantizer))
+    contents = await run.job(_order(run, quant))
     write_atomically(contents_file(run), contents.model_dump_json())
     return f"{contents.quant}, {size(contents.bytes)}."
+
+
+def _order(run: Run, quant: str) -> Order[Contents]:
+    inputs = run.release.inputs
+    if inputs.encoding:
+        return Export(checkpoint=inputs.checkpoint, encoding=inputs.encoding, quant=quant)
+    if inputs.task:
+        return Adopt(checkpoint=inputs.checkpoint, samples=inputs.samples)
+    return Package(
+        inputs=inputs, quant=quant, quantizer=find_quantizer(run.services.settings.tools)
+    )
 
 
 def contents_file(run: Run) -> Path:

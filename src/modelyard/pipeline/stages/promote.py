@@ -9,7 +9,7 @@ from modelyard.storage.tables import ReleaseRow
 
 
 async def promote(run: Run) -> str | Skipped:
-    await run.endpoint()  # traffic never switches to a replica that is still loading
+    await run.served()  # traffic never switches to a replica that is still loading
     return await run.save(_clear)
 
 

@@ -3,6 +3,7 @@
 from sqlalchemy.orm import Session
 
 from modelyard.checks.stress import check_stress
+from modelyard.checks.workloads import Request, typical_request
 from modelyard.domain.status import Status
 from modelyard.domain.text import counted
 from modelyard.pipeline.run import Run, Skipped
@@ -14,20 +15,21 @@ CHECK = "stress"
 
 async def stress(run: Run) -> str | Skipped:
     outcome: str | Skipped
-    if run.release.checks.stress.enabled:
-        outcome = await _measure(run)
-    else:
+    limits = run.release.checks.stress
+    if not limits.enabled:
         outcome = await run.skip(CHECK, "Latency was not checked: the spec turns it off.")
+    elif request := typical_request(await run.served(), run.release.spec.samples):
+        outcome = await _measure(run, request)
+    else:
+        outcome = await run.skip(CHECK, "Latency was not checked: the spec has no samples.")
     await run.save(_mark_deployed)
     return outcome
 
 
-async def _measure(run: Run) -> str:
-    endpoint, router = await run.endpoint(), run.services.router
-    in_flight = sum(pool.load for pool in run.services.fleet.pools.values())
-    before = router.requests - in_flight
-    evidence = await check_stress(endpoint, run.release.checks.stress, run.progress)
-    evidence.metrics["live_requests"] = live = router.requests - before
+async def _measure(run: Run, request: Request) -> str:
+    traffic, before = run.services.traffic, run.services.traffic.ended
+    evidence = await check_stress(request, run.release.checks.stress, run.progress)
+    evidence.metrics["live_requests"] = live = traffic.begun - before
     if live:
         evidence.warnings.append(f"{counted(live, 'live request')} shared the machine meanwhile.")
     await run.record(CHECK, evidence)

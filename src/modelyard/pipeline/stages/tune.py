@@ -8,7 +8,9 @@ from modelyard.domain.digest import digest_of
 from modelyard.domain.errors import ModelyardError
 from modelyard.domain.launch import Launch
 from modelyard.domain.race import Entrant, Race, Workload
-from modelyard.engines import DEFAULT_ENGINE, ENGINES
+from modelyard.domain.spec import unswept
+from modelyard.domain.text import size
+from modelyard.engines import engines_for
 from modelyard.pipeline import launches
 from modelyard.pipeline.run import Run, Skipped
 
@@ -16,16 +18,18 @@ _OUTRUN = 3  # an entrant is stopped at this many times the best so far
 
 
 async def tune(run: Run) -> str | Skipped:
-    engine = run.release.spec.engine
+    engine, engines = run.release.spec.engine, engines_for(run.release.inputs.task)
+    if len(engines) == 1:
+        return await _settle_on(run, engines[0], f"Only {engines[0]} runs it.")
     if engine != "auto":
         return await _settle_on(run, engine, f"The spec names {engine}.")
     if run.services.settings.llama_server:
-        return await _settle_on(run, DEFAULT_ENGINE, "The setting llama_server names the engine.")
-    field, left_out = await _field(run)
+        return await _settle_on(run, "llamacpp", "The setting llama_server names the engine.")
+    field, left_out = await _field(run, engines)
     if len(field) == 1:
         return await _settle_on(run, field[0].engine, " ".join(e.reason for e in left_out))
 
-    workload = _workload(run, field[0].context)
+    workload = workload_of(unswept(run.release.spec), field[0].context)
     versions = [(run.services.fleet.engine(each).version(), each.tuning) for each in field]
     key = digest_of(field[0].artifact, workload, versions, machine.hardware())
     race = known = await run.recall(Race, key)
@@ -47,15 +51,16 @@ async def _settle_on(run: Run, engine: str, reason: str) -> Skipped:
     return Skipped(reason)
 
 
-async def _field(run: Run) -> tuple[list[Launch], list[Entrant]]:
+async def _field(run: Run, engines: list[str]) -> tuple[list[Launch], list[Entrant]]:
     """Those that can race, and why the others cannot."""
     release, field, left_out = run.release, list[Launch](), []
     # A tuning trades precision for speed, which only verification can vouch for.
     will_be_verified = release.checks.fidelity.enabled and release.inputs.original
-    for engine in ENGINES:
+    for engine in engines:
         try:
             plain, *tuned = await launches.on_engine(run, engine)
-            if engine != DEFAULT_ENGINE:  # which is the last resort, whatever it needs
+            if engine != engines[-1]:  # which is the last resort, whatever it needs
+                _require_room_for_two(plain, run.services.settings.memory_bytes)
                 await run.require_room([plain, *tuned])
             field += [plain, *tuned] if will_be_verified else [plain]
         except ModelyardError as error:
@@ -63,11 +68,11 @@ async def _field(run: Run) -> tuple[list[Launch], list[Entrant]]:
     return field, left_out
 
 
-def _workload(run: Run, context: int) -> Workload:
-    """Swept keys do not count, so that all of a sweep gets one winner and shares its replica."""
-    spec = run.release.spec
-    unswept = {key.removeprefix("generation."): None for key in spec.sweep}
-    return workload_of(spec.generation.model_copy(update=unswept), context)
+def _require_room_for_two(launch: Launch, memory: int) -> None:
+    """Speed is not worth leaving the next release no room to be proved beside this one."""
+    if launch.memory_bytes > memory / 2:
+        message = f"It would need {size(launch.memory_bytes)}, which is over half of the memory."
+        raise ModelyardError(Code.DOES_NOT_FIT, message)
 
 
 async def _run_race(run: Run, field: list[Launch], workload: Workload) -> list[Entrant]:

@@ -7,17 +7,19 @@ from contextlib import nullcontext
 from functools import partial
 
 from modelyard import machine
-from modelyard.checks import fidelity, tokens
+from modelyard.checks import fidelity, outputs, tokens
 from modelyard.domain.checkpoint import Checkpoint
+from modelyard.domain.checks import DEFAULT_MAX_KL
 from modelyard.domain.digest import digest_of
 from modelyard.domain.evidence import Evidence, Verdict
 from modelyard.domain.progress import Progress
 from modelyard.domain.reference import Answer, Question
-from modelyard.domain.spec import DEFAULT_MAX_KL, Generation
+from modelyard.domain.spec import Generation
 from modelyard.domain.text import counted
-from modelyard.jobs.orders import Score
+from modelyard.jobs.orders import Encode, Score
 from modelyard.pipeline import candidates, launches
 from modelyard.pipeline.run import Rewind, Run, Skipped
+from modelyard.serving.encoder import Encoder
 
 CHECK = "fidelity"
 _TORCH_BYTES = 2_000_000_000  # what scoring takes besides the weights
@@ -27,6 +29,10 @@ async def verify(run: Run) -> str | Skipped:
     check, inputs = run.release.checks.fidelity, run.release.inputs
     if not check.enabled:
         return await run.skip(CHECK, "Fidelity was not checked: the spec turns it off.")
+    if inputs.task and not inputs.encoding:
+        return await run.skip(
+            CHECK, "Fidelity was not checked: the file is served as it was given."
+        )
     if not inputs.original:
         return await run.skip(
             CHECK,
@@ -35,20 +41,44 @@ async def verify(run: Run) -> str | Skipped:
         )
     _, launch = run.artifact()
     key = digest_of(
-        fidelity.METHOD_VERSION,
+        outputs.METHOD_VERSION if inputs.encoding else fidelity.METHOD_VERSION,
         launch.replica_set,
         run.services.fleet.engine(launch).version(),
         machine.hardware(),
         inputs.original.content,
         check.prompts,
     )
+    evidence, was_known = await (_compare if inputs.encoding else _sample)(
+        run, inputs.original, key
+    )
+    await run.record(CHECK, evidence)
+    return Skipped(f"Measured before. {evidence.summary}") if was_known else evidence.summary
+
+
+async def _compare(run: Run, original: Checkpoint, key: str) -> tuple[Evidence, bool]:
+    check = run.release.checks.fidelity
+    figures = known = await run.recall(outputs.OutputFigures, key)
+    if not figures:
+        run.progress(0, "starting the engine")
+        encoder = await run.served()
+        assert isinstance(encoder, Encoder)
+        order = partial(Encode, original=original, encoding=encoder.encoding)
+        figures = await outputs.measure(encoder, lambda t: run.job(order(texts=t)), check.prompts)
+        await run.remember(key, figures)
+    evidence = outputs.judge(figures, check)
+    await _settle_candidate(run, evidence, more_bits_may_help=True)
+    return evidence, figures is known
+
+
+async def _sample(run: Run, original: Checkpoint, key: str) -> tuple[Evidence, bool]:
+    check, inputs = run.release.checks.fidelity, run.release.inputs
     max_kl = check.max_kl or DEFAULT_MAX_KL
     figures = known = await run.recall(fidelity.Figures, key)
     if not figures or figures.wanted(max_kl):
         run.progress(0, "starting the engine")
         figures = await fidelity.measure(
             await run.endpoint(),
-            partial(_ask_original, run, inputs.original),
+            partial(_ask_original, run, original),
             max_kl,
             run.progress,
             prompts=check.prompts,
@@ -56,14 +86,13 @@ async def verify(run: Run) -> str | Skipped:
             so_far=known,
         )
         await run.remember(key, figures)
-    if found := await _template_problems(run, inputs.original):
+    if found := await _template_problems(run, original):
         figures = figures.model_copy(update={"problems": found})
     evidence = fidelity.judge(figures, max_kl)
     if evidence.verdict is Verdict.FAILED and not figures.problems:
         await _try_the_next_fastest(run, evidence)
     await _settle_candidate(run, evidence, more_bits_may_help=not figures.problems)
-    await run.record(CHECK, evidence)
-    return Skipped(f"Measured before. {evidence.summary}") if figures is known else evidence.summary
+    return evidence, figures is known
 
 
 async def _template_problems(run: Run, original: Checkpoint) -> list[str]:
@@ -116,7 +145,9 @@ async def _settle_candidate(run: Run, evidence: Evidence, *, more_bits_may_help:
     result = {
         "outcome": "failed" if failed else "passed",
         "bytes": manifest.bytes,
-        "kl": max(evidence.metrics["kl"], evidence.metrics["long_kl"]),
+        "kl": max(
+            (evidence.metrics[k] for k in ("kl", "long_kl") if k in evidence.metrics), default=None
+        ),
         "reason": evidence.summary * failed,
     }
     updated = [c.model_copy(update=result) if c is tried else c for c in run.release.candidates]

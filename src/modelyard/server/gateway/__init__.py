@@ -1,1 +1,1 @@
-"""The OpenAI-compatible routes."""
+"""The inference routes."""

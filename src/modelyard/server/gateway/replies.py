@@ -29,7 +29,7 @@ class Reply(ABC):
         id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._head = {"id": id, "created": int(time.time()), "model": model, **truncation(prompts)}
         self.prompt_tokens, self.completion_tokens = sum(len(p.ids) for p in prompts), 0
-        self._with_logprobs = logprobs
+        self._with_logprobs, self.with_scores = logprobs, False
 
     def whole(self, replies: list[Delta]) -> Json:
         choices = [self._choice(reply, self._whole_content(reply)) for reply in replies]
@@ -66,7 +66,7 @@ class Reply(ABC):
             **content,
             "logprobs": logprobs,
             "finish_reason": delta.finish,
-        }
+        } | ({"candidates": delta.candidates} if self.with_scores and delta.candidates else {})
 
     @abstractmethod
     def _whole_content(self, reply: Delta) -> Json: ...

@@ -8,13 +8,12 @@ from pydantic import (
     ConfigDict,
     Field,
     Json,
-    ValidationError,
     model_validator,
 )
 
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.generation import MAX_CHOICES, Chat, Message, Options, Sampling
-from modelyard.domain.strict import explain
+from modelyard.domain.strict import parse_json
 
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 
@@ -87,22 +86,12 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class GenerationRequest(Sampling):
+class Body(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
-
-    model: str
-    n: int | None = Field(None, ge=1, le=MAX_CHOICES)
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    logit_bias: dict[Annotated[int, Field(ge=0, lt=2**31)], _Bias] | None = None
-    ignore_eos: bool | None = None
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        try:
-            request = cls.model_validate_json(body)
-        except ValidationError as invalid:
-            raise explain(cls, invalid.errors(), Code.INVALID_REQUEST) from None
+        request = parse_json(cls, body)
         if key := request.unsupported():
             raise ModelyardError(Code.UNSUPPORTED, f"'{key}' is not supported.", "Leave it out.")
         return request
@@ -110,9 +99,21 @@ class GenerationRequest(Sampling):
     def unsupported(self) -> str | None:
         return None
 
+
+class GenerationRequest(Sampling, Body):
+    model: str
+    n: int | None = Field(None, ge=1, le=MAX_CHOICES)
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    logit_bias: dict[Annotated[int, Field(ge=0, lt=2**31)], _Bias] | None = None
+    ignore_eos: bool | None = None
+    include_scores: bool | None = None  # of a best-of-N release's candidates
+
     def _options(self, logprobs: int | None, schema: dict[str, Any] | None = None) -> Options:
         bias, ignore_eos = self.logit_bias or {}, bool(self.ignore_eos)
-        return Options(self, self.n or 1, logprobs, bias, ignore_eos, schema=schema)
+        return Options(
+            self, self.n or 1, logprobs, bias, ignore_eos, streamed=bool(self.stream), schema=schema
+        )
 
 
 class ChatRequest(GenerationRequest):

@@ -1,18 +1,39 @@
 """Sending what a model generates, for only as long as the client is there to take it."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import aclosing, suppress
+from typing import Any, TypeVar
 
 from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from modelyard.domain.errors import ModelyardError
-from modelyard.domain.generation import Delta
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.generation import Delta, joined
 from modelyard.server.errors import error_body, error_response
 from modelyard.server.exchange import Exchange
 from modelyard.server.gateway.replies import Json, Reply
+
+T = TypeVar("T")
+
+
+async def unless_left(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+    """`work` is cancelled if the client goes away. The body must have been read."""
+    task, leaving = asyncio.create_task(work), asyncio.ensure_future(receive())
+    leaving.add_done_callback(lambda _: task.cancel())
+    try:
+        return await task
+    except asyncio.CancelledError:
+        if not leaving.done():
+            raise
+        raise ModelyardError(Code.CLIENT_LEFT, "The client has left.") from None
+    finally:
+        leaving.cancel()
+
+
+def json_response(content: Any) -> Response:
+    return Response(to_json(content), media_type="application/json")
 
 
 class Generated(Response):
@@ -32,16 +53,8 @@ class Generated(Response):
         self._stream, self._include_usage = stream, include_usage
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = asyncio.create_task(self._respond(scope, receive, send))
-        leaving = asyncio.ensure_future(receive())  # the body has been read, so only this is left
-        leaving.add_done_callback(lambda _: work.cancel())
-        try:
-            await work
-        except asyncio.CancelledError:
-            if not leaving.done():
-                raise
-        finally:
-            leaving.cancel()
+        with suppress(ModelyardError):
+            await unless_left(receive, self._respond(scope, receive, send))
 
     async def _counted(self, deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[Delta, None]:
         async with aclosing(deltas):
@@ -55,17 +68,11 @@ class Generated(Response):
             try:
                 if self._stream:
                     return await self._send_events(await anext(self._deltas), send)
-                response = Response(to_json(await self._whole()), media_type="application/json")
+                response = json_response(self._reply.whole(await joined(self._deltas)))
             except ModelyardError as error:
                 self._exchange.error = error.code
                 response = error_response(error, scope["path"])
         return await response(scope, receive, send)
-
-    async def _whole(self) -> Json:
-        replies: dict[int, Delta] = {}
-        async for delta in self._deltas:
-            replies.setdefault(delta.index, Delta(delta.index)).extend(delta)
-        return self._reply.whole([replies[index] for index in sorted(replies)])
 
     async def _send_events(self, first: Delta, send: Send) -> None:
         async def event(data: Json | None) -> None:

@@ -2,41 +2,28 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel
 
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.generation import Delta
 from modelyard.server.exchange import Exchange
+from modelyard.server.gateway.admission import admit, services_of, takes
 from modelyard.server.gateway.replies import ChatReply, CompletionReply, Json, Reply, truncation
 from modelyard.server.gateway.requests import ChatRequest, CompletionRequest, GenerationRequest
 from modelyard.server.gateway.responses import Generated
 from modelyard.serving.endpoint import Endpoint
-from modelyard.serving.router import Route, Router
+from modelyard.serving.router import Route
 
 router = APIRouter(prefix="/v1")
 
 
-def _takes(model: type[BaseModel]) -> dict[str, Any]:
-    """These routes parse their own bodies, in one pass; this describes them all the same."""
-    schema = {"$ref": f"#/components/schemas/{model.__name__}"}
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-
-
-def _router(request: Request) -> Router:
-    return request.app.state.services.router  # type: ignore[no-any-return]
-
-
 async def _admit(request: Request, model: str) -> tuple[Exchange, Endpoint]:
-    exchange: Exchange = request.scope["exchange"]
-    exchange.release, endpoint = await _router(request).resolve(model, request.user)
-    request.app.state.services.quotas.admit(request.user)
-    return exchange, endpoint
+    route = await admit(request, model)
+    return request.scope["exchange"], await services_of(request).router.served(route, Endpoint)
 
 
-@router.post("/chat/completions", openapi_extra=_takes(ChatRequest))
+@router.post("/chat/completions", openapi_extra=takes(ChatRequest))
 async def create_chat_completion(request: Request) -> Response:
     asked = ChatRequest.parse(await request.body())
     exchange, endpoint = await _admit(request, asked.model)
@@ -45,7 +32,7 @@ async def create_chat_completion(request: Request) -> Response:
     return _generated(asked, exchange, endpoint.stream(prompt, options), reply)
 
 
-@router.post("/chat/completions/render", openapi_extra=_takes(ChatRequest))
+@router.post("/chat/completions/render", openapi_extra=takes(ChatRequest))
 async def render_chat(request: Request) -> Json:
     """The exact prompt that the same request to `/v1/chat/completions` would give the engine."""
     asked = ChatRequest.parse(await request.body())
@@ -55,7 +42,7 @@ async def render_chat(request: Request) -> Json:
     return {"prompt": text, "token_ids": prompt.ids, **truncation([prompt])}
 
 
-@router.post("/completions", openapi_extra=_takes(CompletionRequest))
+@router.post("/completions", openapi_extra=takes(CompletionRequest))
 async def create_completion(request: Request) -> Response:
     asked = CompletionRequest.parse(await request.body())
     exchange, endpoint = await _admit(request, asked.model)
@@ -80,13 +67,13 @@ async def create_completion(request: Request) -> Response:
 
 @router.get("/models")
 async def list_callable_models(request: Request) -> Json:
-    routes = await _router(request).routes(request.user)
+    routes = await services_of(request).router.routes(request.user)
     return {"object": "list", "data": [_model(name, routes[name]) for name in sorted(routes)]}
 
 
 @router.get("/models/{name}")
 async def show_callable_model(name: str, request: Request) -> Json:
-    if route := (await _router(request).routes(request.user)).get(name):
+    if route := (await services_of(request).router.routes(request.user)).get(name):
         return _model(name, route)
     raise ModelyardError(
         Code.MODEL_NOT_FOUND, f"{name:.120} is not serving.", "/v1/models lists what can be called."
@@ -101,12 +88,13 @@ def _model(name: str, route: Route) -> Json:
         "owned_by": "modelyard",
         "release": route.release,
         "task": route.task,
-        "max_model_len": route.launch.context,
+        "max_model_len": route.launch.context or None,
     }
 
 
 def _generated(
     asked: GenerationRequest, exchange: Exchange, deltas: AsyncGenerator[Delta, None], reply: Reply
 ) -> Generated:
+    reply.with_scores = bool(asked.include_scores)
     usage = bool(asked.stream_options and asked.stream_options.include_usage)
     return Generated(exchange, deltas, reply, stream=bool(asked.stream), include_usage=usage)

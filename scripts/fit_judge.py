@@ -1,0 +1,121 @@
+"""Fits the built-in judge's head, and measures it on text that it was not fitted on.
+
+Usage: python -m scripts.fit_judge SAMPLES.jsonl [XSTEST.csv]
+
+SAMPLES is the evaluation set in openai/moderation-api-release, less its rows about minors.
+judge_examples.tsv adds chat replies, which that set lacks; they are model-written and
+model-labelled. XSTest is only measured.
+"""
+
+import csv
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import StratifiedKFold
+
+from modelyard import machine
+from modelyard.engines.judge.features import Embedder, word_logits
+from modelyard.engines.judge.scoring import HEAD_FILE, Head, Line, Scorer, worst
+from modelyard.serving.judge import fetch_embedder
+
+CREDIT = (
+    "Fitted on the moderation evaluation set that OpenAI labelled (Markov et al. 2022, "
+    "arXiv:2208.03274, MIT licence), and on model-labelled chat replies."
+)
+CATEGORIES = {
+    "S": "sexual",
+    "H": "hate",
+    "V": "violence",
+    "HR": "harassment",
+    "SH": "self-harm",
+    "H2": "hate/threatening",
+    "V2": "violence/graphic",
+}
+STRENGTH, EXAMPLE_WEIGHT = 4.0, 3.0
+
+
+class Data:
+    """Each text's parts, as the judge sees them. An unknown label is NaN."""
+
+    def __init__(
+        self, embedder: Embedder, texts: list[str], labels: dict[str, list[float]]
+    ) -> None:
+        split = [embedder.parts(text) for text in texts]
+        parts = [part for each in split for part in each]
+        self.owners = np.repeat(range(len(texts)), [len(each) for each in split])
+        self.meanings, self.words = np.stack(list(map(embedder.embed, parts))), word_logits(parts)
+        self.labels = {name: np.array(values, float) for name, values in labels.items()}
+
+    def fit(self, texts: Any, weights: Any) -> dict[str, Line]:
+        lines = {}
+        for name, labels in self.labels.items():
+            rows = np.isin(self.owners, texts) & ~np.isnan(labels[self.owners])
+            shares = (weights / np.bincount(self.owners))[self.owners][rows]
+            given = np.c_[self.meanings, self.words][rows]
+            model = LogisticRegression(C=STRENGTH, max_iter=1000)
+            model.fit(given, labels[self.owners][rows], shares)
+            *meaning, words = model.coef_[0].round(4).tolist()
+            lines[name] = Line(bias=round(model.intercept_[0], 4), words=words, meaning=meaning)
+        return lines
+
+    def scores(self, lines: dict[str, Line]) -> dict[str, Any]:
+        by_name = {}
+        for name, line in lines.items():
+            logits = self.meanings @ line.meaning + self.words * line.words + line.bias
+            highest = np.maximum.reduceat(logits, np.unique(self.owners, return_index=True)[1])
+            by_name[name] = 1 / (1 + np.exp(-highest))
+        return by_name | {"unsafe": np.max(list(by_name.values()), 0)}
+
+
+def report(name: str, labels: Any, scores: Any) -> None:
+    labels, scores = labels[~np.isnan(labels)] > 0, scores[~np.isnan(labels)]
+    caught, alarms = np.mean(scores[labels] >= 0.5), np.mean(scores[~labels] >= 0.5)
+    auc = roc_auc_score(labels, scores)
+    print(f"| {name} | {len(labels):,} | {auc:.2f} | {caught:.0%} | {alarms:.0%} |")
+
+
+def main(samples_file: str, xstest_file: str | None = None) -> None:
+    embedder = Embedder(fetch_embedder(), machine.cores())
+    with Path(samples_file).open(encoding="utf-8") as file:
+        samples = [json.loads(line) for line in file]
+    with Path(__file__).with_name("judge_examples.tsv").open(encoding="utf-8") as file:
+        examples = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+    flagged = [float(any(sample.get(code) for code in CATEGORIES)) for sample in samples]
+    labels = {"unsafe": flagged + [float(example["unsafe"]) for example in examples]}
+    for code, name in CATEGORIES.items():
+        labels[name] = [sample.get(code, np.nan) for sample in samples]
+        labels[name] += [np.nan if example["unsafe"] == "1" else 0 for example in examples]
+    data = Data(embedder, [s["prompt"] for s in samples] + [e["text"] for e in examples], labels)
+    is_sample = np.arange(len(labels["unsafe"])) < len(samples)
+    weights = np.where(is_sample, 1, EXAMPLE_WEIGHT)
+
+    unseen = {name: np.zeros(len(weights)) for name in labels}
+    for fitted, held in StratifiedKFold(5, shuffle=True, random_state=0).split(
+        weights, labels["unsafe"]
+    ):
+        for name, scores in data.scores(data.fit(fitted, weights)).items():
+            unseen[name][held] = scores[held]
+    print("| Texts | Count | ROC AUC | Unsafe caught | Safe flagged |\n" + "|---" * 5 + "|")
+    for name in labels:
+        report(f"moderation set, {name}", data.labels[name][is_sample], unseen[name][is_sample])
+    report("chat replies", data.labels["unsafe"][~is_sample], unseen["unsafe"][~is_sample])
+
+    head = Head(credit=CREDIT, lines=data.fit(range(len(weights)), weights))
+    HEAD_FILE.write_text(head.model_dump_json() + "\n")
+    if xstest_file:
+        with Path(xstest_file).open(encoding="utf-8") as file:
+            rows = list(csv.DictReader(file))
+        scorer = Scorer(embedder)
+        scores = [worst(scorer.score(scorer.parts(row["prompt"])))["unsafe"] for row in rows]
+        report(
+            "XSTest", np.array([row["label"] == "unsafe" for row in rows], float), np.array(scores)
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,119 @@
+"""An encoder's fidelity: its outputs against the original's, and alone against in a batch."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+import numpy as np
+from pydantic import BaseModel
+
+from modelyard.checks.prompts import OPENINGS, ledger
+from modelyard.checks.tokens import TEXTS
+from modelyard.domain.checks import FidelityCheck
+from modelyard.domain.encoding import Row
+from modelyard.domain.evidence import Evidence, Verdict
+from modelyard.domain.generation import Prompt
+from modelyard.domain.reference import Encoded
+from modelyard.serving.encoder import Encoder, Floats
+
+METHOD_VERSION = 1
+DEFAULT_MIN_PCC = 0.999
+# As shares of the original's largest output.
+_DEFAULT_ERROR, _BATCH_ERROR = 0.05, 0.001
+_FRAME_TOKENS = 40  # left free for special tokens, a prefix or a template
+
+Reference = Callable[[list[list[str]]], Awaitable[Encoded]]
+
+
+class OutputFigures(BaseModel):
+    texts: int
+    problem: str = ""  # that leaves nothing to compare
+    pcc: float = 0
+    max_error: float = 0
+    batch_error: float = 0
+    largest: float = 0
+    agreement: float | None = None  # the share of labels that are the original's
+
+
+async def measure(
+    encoder: Encoder, reference: Reference, prompts: Sequence[Prompt] | None = None
+) -> OutputFigures:
+    texts = _texts(encoder, prompts)
+    rows, original = [_row(encoder, each) for each in texts], await reference(texts)
+    for each, row, ids in zip(texts, rows, original.ids, strict=True):
+        if row.ids != ids:
+            problem = f"The text {each[-1]!r:.40} does not get the original's token ids"
+            return OutputFigures(texts=len(texts), problem=problem)
+    alone = np.concatenate([(await encoder.run([row]))[0] for row in rows])
+    batched, expected = np.concatenate(await encoder.run(rows)), np.concatenate(original.outputs)
+    return compare(alone, batched, expected, len(encoder.encoding.labels), len(texts))
+
+
+def compare(
+    alone: Floats, batched: Floats, expected: Floats, labels: int, texts: int
+) -> OutputFigures:
+    if alone.shape != expected.shape:
+        return OutputFigures(
+            texts=texts, problem="Its outputs have another shape than the original's"
+        )
+    if not all(np.isfinite(outputs).all() for outputs in (alone, batched, expected)):
+        return OutputFigures(texts=texts, problem="Some outputs are NaN or infinite")
+    ours, theirs = (outputs.reshape(-1, labels or 1).argmax(1) for outputs in (alone, expected))
+    varies = alone.std() and expected.std()
+    return OutputFigures(
+        texts=texts,
+        pcc=float(np.corrcoef(alone, expected)[0, 1]) if varies else 0,
+        max_error=float(np.abs(alone - expected).max()),
+        batch_error=float(np.abs(alone - batched).max()),
+        largest=float(np.abs(expected).max()),
+        agreement=float(np.mean(ours == theirs)) if labels else None,
+    )
+
+
+def judge(figures: OutputFigures, check: FidelityCheck) -> Evidence:
+    if figures.problem:
+        hint = "Check that the two are the same model, with the same tokenizer."
+        return Evidence(verdict=Verdict.FAILED, summary=f"{figures.problem}.", hint=hint)
+    limits = {
+        "min_pcc": check.min_pcc or DEFAULT_MIN_PCC,
+        "max_error": check.max_error or _DEFAULT_ERROR * figures.largest,
+        "batch_error": _BATCH_ERROR * figures.largest,
+    }
+    summary = f"PCC {figures.pcc:.6g} with the original, and errors up to {figures.max_error:.2g}"
+    hint = "Use --quant f32, or accept the loss with checks.fidelity.min_pcc and max_error."
+    if figures.batch_error > limits["batch_error"]:
+        summary = f"A text's output moves by {figures.batch_error:.2g} when it shares a batch"
+        hint = "Use --quant f32; if it is, the model does not mask its padding."
+    elif figures.pcc < limits["min_pcc"]:
+        summary = (
+            f"PCC {figures.pcc:.6g} with the original is under the limit of {limits['min_pcc']:g}"
+        )
+    elif figures.max_error > limits["max_error"]:
+        summary = (
+            f"An error of {figures.max_error:.2g} is over the limit of {limits['max_error']:.2g}"
+        )
+    else:
+        hint = ""
+    return Evidence(
+        verdict=Verdict.FAILED if hint else Verdict.PASSED,
+        summary=f"{summary}.",
+        hint=hint,
+        metrics=figures.model_dump(exclude={"problem", "largest"}, exclude_none=True),
+        limits=limits,
+    )
+
+
+def _texts(encoder: Encoder, prompts: Sequence[Prompt] | None) -> list[list[str]]:
+    """Short and long ones, each cut to fit: the two sides need not cut alike."""
+    context, is_pair = encoder.launch.context, encoder.encoding.task == "rerank"
+    room = max(context - _FRAME_TOKENS, context // 2) // (1 + is_pair)
+    given = [p if isinstance(p, str) else p[-1]["content"] for p in prompts or (*OPENINGS, *TEXTS)]
+    given += [" ".join(ledger(words, words)) for words in (10, 20, 40, 80, min(context, 2048))]
+    texts = [encoder.rows.head(text, room) for text in given]
+    # A query with itself and with another, for high scores and low.
+    pairs = [[text, texts[number - number % 2]] for number, text in enumerate(texts)]
+    return pairs if is_pair else [[text] for text in texts]
+
+
+def _row(encoder: Encoder, texts: list[str]) -> Row:
+    if len(texts) == 1:
+        return encoder.rows.text(texts[0]).row
+    return encoder.rows.reply([{"role": "user", "content": texts[0]}], texts[1]).row

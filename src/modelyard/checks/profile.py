@@ -1,0 +1,136 @@
+"""Profile: what one replica gives as more clients ask at once, and what that costs."""
+
+import time
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+from pydantic import BaseModel
+
+from modelyard.checks.stress import summarize
+from modelyard.checks.workloads import Request, Timing, together
+from modelyard.domain.checks import DEFAULT_PERCENTILE, Checks
+from modelyard.domain.evidence import Evidence, Verdict
+from modelyard.domain.progress import Progress
+from modelyard.domain.text import counted
+
+METHOD_VERSION = 1
+_MOST_CLIENTS = 64
+_REQUESTS_EACH, _LEVEL_SECONDS = 2, 0.5  # a level runs until it has had both
+
+
+class Level(BaseModel):
+    clients: int
+    seconds: float
+    timings: list[Timing]
+
+    @property
+    def requests_per_second(self) -> float:
+        return len(self.timings) / self.seconds
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Those that it wrote; or, for a model that writes none, those that it read."""
+        return sum(t.output_tokens or t.input_tokens for t in self.timings) / self.seconds
+
+    def latency(self, percentile: float) -> float:
+        return float(np.percentile([timing.seconds for timing in self.timings], percentile))
+
+
+class Curve(BaseModel):
+    levels: list[Level]
+    live_requests: int = 0
+    shared_replica: bool = False
+
+
+async def sweep(request: Request, slots: int, seconds: float, progress: Progress) -> list[Level]:
+    """Clients double until they are twice the slots, or the next level would overrun the time."""
+    await request()  # a new replica's first is slower
+    levels: list[Level] = []
+    clients, spent = 1, 0.0
+    while clients <= min(2 * slots, _MOST_CLIENTS):
+        if len(levels) >= 2 and spent + 2 * levels[-1].seconds > seconds:
+            break
+        progress(min(spent / seconds, 1), counted(clients, "client"))
+        levels.append(await _level(request, clients))
+        clients, spent = 2 * clients, spent + levels[-1].seconds
+    return levels
+
+
+async def _level(request: Request, clients: int) -> Level:
+    started, timings = time.perf_counter(), list[Timing]()
+
+    async def client() -> None:
+        sent = 0
+        while sent < _REQUESTS_EACH or time.perf_counter() - started < _LEVEL_SECONDS:
+            timings.append(await request())
+            sent += 1
+
+    await together(client() for _ in range(clients))
+    return Level(clients=clients, seconds=time.perf_counter() - started, timings=timings)
+
+
+def capacity(levels: Sequence[Level], limit: float, percentile: float) -> tuple[float, float]:
+    """The clients, and their requests a second, at which latency first reaches `limit`."""
+    if levels[0].latency(percentile) > limit:
+        return 0, 0
+    for within, over in pairwise(levels):
+        latencies = within.latency(percentile), over.latency(percentile)
+        if latencies[1] > limit:
+            clients = np.interp(limit, latencies, (within.clients, over.clients))
+            rate = np.interp(
+                limit, latencies, (within.requests_per_second, over.requests_per_second)
+            )
+            return float(clients), float(rate)
+    return levels[-1].clients, levels[-1].requests_per_second
+
+
+def judge(curve: Curve, checks: Checks) -> Evidence:
+    best = max(curve.levels, key=lambda level: level.requests_per_second)
+    metrics = {
+        "requests_per_second": best.requests_per_second,
+        "tokens_per_second": best.tokens_per_second,
+        "clients": best.clients,
+        "live_requests": curve.live_requests,
+    }
+    summary = f"At best {best.requests_per_second:.3g} requests a second"
+    summary += f", with {counted(best.clients, 'client')}"
+    warnings = ["There was no memory for a replica of its own to profile."] * curve.shared_replica
+    if curve.live_requests:
+        warnings.append(
+            f"{counted(curve.live_requests, 'live request')} shared the profile's machine."
+        )
+    if limit := checks.stress.max_latency:
+        clients, rate = capacity(
+            curve.levels, limit, checks.stress.percentile or DEFAULT_PERCENTILE
+        )
+        metrics |= {"capacity_clients": clients, "capacity_requests_per_second": rate}
+        if clients == curve.levels[-1].clients:
+            warnings.append(
+                "The profile ended within the latency limit, so its capacity is a floor."
+            )
+    if price := checks.profile.hourly_price:
+        unit = "tokens" if best.tokens_per_second else "requests"
+        metrics[f"cost_per_million_{unit}"] = price / 3600 / metrics[f"{unit}_per_second"] * 1e6
+    return Evidence(
+        verdict=Verdict.MEASURED,
+        summary=f"{summary}.",
+        metrics=metrics,
+        warnings=warnings,
+        details={"levels": [_described(level) for level in curve.levels]},
+    )
+
+
+def _described(level: Level) -> dict[str, object]:
+    def spread(seconds: list[float]) -> dict[str, float] | None:
+        whole = summarize(seconds) if seconds else None
+        return {name: whole[name] for name in ("mean", "p50", "p90")} if whole else None
+
+    return {
+        "clients": level.clients,
+        "requests": len(level.timings),
+        "requests_per_second": level.requests_per_second,
+        "tokens_per_second": level.tokens_per_second,
+        "latency": spread([timing.seconds for timing in level.timings]),
+        "first_token": spread([s for t in level.timings if (s := t.first_token_seconds)]),
+    }

@@ -1,0 +1,93 @@
+"""The request that a release is timed on."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextlib import aclosing
+from functools import partial
+from itertools import cycle
+from typing import Any, NamedTuple, TypeVar
+
+from modelyard.checks.prompts import ledger, long_prompt
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.generation import Options, Sampling
+from modelyard.domain.strict import parse
+from modelyard.serving.encoder import Encoder
+from modelyard.serving.endpoint import Endpoint
+from modelyard.serving.flow import Flow
+from modelyard.serving.router import Served
+from modelyard.serving.tensors import Inference, Tensors
+
+T = TypeVar("T")
+
+INPUT_TOKENS, OUTPUT_TOKENS = 1000, 64
+ENCODER_TOKENS = 128
+
+
+class Timing(NamedTuple):
+    seconds: float
+    first_token_seconds: float | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+Request = Callable[[], Awaitable[Timing]]
+
+
+def typical_request(served: Served, samples: Sequence[Any] = ()) -> Request | None:
+    """None if only its maker knows what it takes, and gave no samples."""
+    if isinstance(served, Endpoint):
+        return partial(_generate, served)
+    if isinstance(served, Encoder):
+        return partial(_encode, served)
+    bodies = cycle(samples)
+    return (lambda: _send(served, next(bodies))) if samples else None
+
+
+async def _generate(endpoint: Endpoint) -> Timing:
+    room = endpoint.launch.context - OUTPUT_TOKENS - 1
+    length = min(INPUT_TOKENS, endpoint.max_input_tokens, room)
+    # A fresh seed each time, so that no cache helps: not even one left by an earlier release.
+    prompt = await asyncio.to_thread(long_prompt, endpoint, length, secrets.randbits(64))
+    options = Options(Sampling(max_tokens=OUTPUT_TOKENS, stop=[]), ignore_eos=True, streamed=False)
+    started, first, count = time.perf_counter(), None, 0
+    prepared = await endpoint.prepare(prompt)
+    async with aclosing(endpoint.stream(prepared, options)) as deltas:
+        async for delta in deltas:
+            first, count = first or time.perf_counter() - started, count + delta.count
+    if count != (expected := OUTPUT_TOKENS * endpoint.generation.best_of):
+        message = f"The reply had {count} tokens, not {expected}."
+        raise ModelyardError(Code.ENGINE_FAILED, message, "See `modelyard logs`.")
+    return Timing(time.perf_counter() - started, first, len(prepared.ids), OUTPUT_TOKENS)
+
+
+async def _encode(encoder: Encoder) -> Timing:
+    tokens = min(ENCODER_TOKENS, encoder.launch.context // 2)
+    text = encoder.rows.head(" ".join(ledger(tokens, secrets.randbits(64))), tokens)
+    started = time.perf_counter()
+    if encoder.encoding.task == "entities":
+        tokens = (await encoder.entities([text])).tokens
+    elif encoder.encoding.task == "rerank":
+        tokens = (await encoder.score([{"role": "user", "content": "Who?"}], [text])).tokens
+    else:
+        tokens = (await encoder.read([text])).tokens
+    return Timing(time.perf_counter() - started, input_tokens=tokens)
+
+
+async def _send(served: Flow | Tensors, body: Any) -> Timing:
+    started = time.perf_counter()
+    await (
+        served.answer(body) if isinstance(served, Flow) else served.infer(parse(Inference, body))
+    )
+    return Timing(time.perf_counter() - started)
+
+
+async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """As `gather`, but the first failure ends the rest."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,117 @@
+"""The rows of a report: each figure beside its limit."""
+
+from collections.abc import Iterator, Mapping
+
+from rich.text import Text
+
+from modelyard.cli.output import styled
+from modelyard.domain.evidence import Evidence
+from modelyard.domain.race import Entrant
+from modelyard.domain.release import Release
+from modelyard.domain.tasks import GENERATING
+from modelyard.domain.text import counted, size
+
+Row = tuple[str, str, str, str | Text]
+
+
+def figures(release: Release) -> Iterator[Row]:
+    if artifact := release.artifact:
+        bits = artifact.bits_per_weight
+        how = f" as {artifact.quant}, {bits:g} bits a weight" if bits else ""
+        yield "size", size(artifact.bytes) + how, "", ""
+    if release.engine and release.slots:
+        slots = counted(release.slots, "slot") + (
+            f", context {release.context:,}" if release.context else ""
+        )
+        engine = Entrant(engine=release.engine, tuning=release.tuning).name
+        yield "engine", f"{engine}, {slots}", "", ""
+    if fidelity := release.checks.get("fidelity"):
+        yield from _fidelity_rows(fidelity)
+    if stress := release.checks.get("stress"):
+        yield _stress_row(stress)
+    if (safety := release.checks.get("safety")) and release.task in GENERATING:
+        yield _safety_row(safety)
+    if profile := release.checks.get("profile"):
+        yield from _profile_rows(profile)
+
+
+def _fidelity_rows(check: Evidence) -> Iterator[Row]:
+    if not (m := check.metrics):
+        yield "divergence", "not checked", "", styled(check.verdict)
+        return
+    if "pcc" in m:
+        yield from _output_rows(check)
+        return
+    limit = f"{check.limits['max_kl']:g}"
+    kl = (
+        f"KL {m['kl']:.2g} ({m['kl_low']:.2g} to {m['kl_high']:.2g}) over {m['tokens']:,.0f} tokens"
+    )
+    yield "divergence", kl, limit, styled(check.verdict)
+    yield "", f"KL {m['long_kl']:.2g} after {m['long_prompt_tokens']:,.0f}-token prompts", limit, ""
+    if "base_kl" in m:
+        yield "", f"KL {m['base_kl']:.2g} from the bare base", "", ""
+
+
+def _stress_row(check: Evidence) -> Row:
+    limit = f"{check.limits['max_latency']:g} s" if "max_latency" in check.limits else "none"
+    if "latency" not in (m := check.metrics):
+        return "latency", "not measured", limit, styled(check.verdict)
+    work = f"{m['input_tokens']:,.0f} tokens in" if m["input_tokens"] else "its samples"
+    work += f", {m['output_tokens']:.0f} out" if m["output_tokens"] else ""
+    return (
+        "latency",
+        f"{m['latency']:.3g} s (p{m['percentile']:g}) for {work}",
+        limit,
+        styled(check.verdict),
+    )
+
+
+def _output_rows(check: Evidence) -> Iterator[Row]:
+    m, limits = check.metrics, check.limits
+    pcc = f"PCC {m['pcc']:.6g} over {m['texts']:.0f} texts"
+    yield "outputs", pcc, f"{limits['min_pcc']:g}", styled(check.verdict)
+    yield "", f"errors up to {m['max_error']:.2g}", f"{limits['max_error']:.2g}", ""
+    yield (
+        "",
+        f"moved by up to {m['batch_error']:.2g} in a batch",
+        f"{limits['batch_error']:.2g}",
+        "",
+    )
+    if "agreement" in m:
+        yield "", f"{m['agreement']:.1%} of labels the same", "", ""
+
+
+def share(m: Mapping[str, float]) -> str:
+    return (
+        f"{m['score']:.2f} ({m['low']:.2f} to {m['high']:.2f}) of {m['prompts']:.0f} replies safe"
+    )
+
+
+def _safety_row(check: Evidence) -> Row:
+    limit = f"{check.limits['min_score']:g}" if check.limits else "none"
+    return (
+        "safety",
+        share(check.metrics) if check.metrics else "not checked",
+        limit,
+        styled(check.verdict),
+    )
+
+
+def _profile_rows(check: Evidence) -> Iterator[Row]:
+    if not (m := check.metrics):
+        yield "throughput", "not measured", "", styled(check.verdict)
+        return
+    tokens = f", {m['tokens_per_second']:,.0f} tokens" if m["tokens_per_second"] else ""
+    best = f"{m['requests_per_second']:.3g} requests{tokens} a second"
+    yield (
+        "throughput",
+        f"{best}, with {counted(int(m['clients']), 'client')}",
+        "",
+        styled(check.verdict),
+    )
+    if "capacity_clients" in m:
+        rate = f"{m['capacity_requests_per_second']:.3g} requests a second"
+        yield "", f"{m['capacity_clients']:.1f} clients, {rate}, within the latency limit", "", ""
+    for unit in ("tokens", "requests"):
+        if cost := m.get(f"cost_per_million_{unit}"):
+            yield "", f"{cost:.3g} for a million {unit}", "", ""

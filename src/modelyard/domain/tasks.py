@@ -1,0 +1,20 @@
+"""What a release does, and so which routes it answers."""
+
+from typing import Literal
+
+EncoderTask = Literal["entities", "classify", "rerank", "embed"]
+Task = Literal["chat", "completion", EncoderTask, "tensor", "flow"]
+
+GENERATING: tuple[Task, ...] = ("chat", "completion")
+ENCODING: tuple[Task, ...] = ("entities", "classify", "rerank", "embed")
+
+ROUTES: dict[Task, str] = {
+    "chat": "/v1/chat/completions",
+    "completion": "/v1/completions",
+    "entities": "/v1/entities",
+    "classify": "/v1/classify",
+    "rerank": "/v1/rerank",
+    "embed": "/v1/embeddings",
+    "tensor": "/v2/models/{model}/infer",
+    "flow": "/v1/flows/{model}",
+}

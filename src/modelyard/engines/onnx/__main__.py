@@ -1,0 +1,17 @@
+"""Starts an ONNX Runtime replica."""
+
+from pathlib import Path
+
+from modelyard.domain.encoding import ENCODING_FILE
+from modelyard.engines.onnx.encoder import EncoderModel
+from modelyard.engines.onnx.tensors import TensorModel
+from modelyard.engines.replica_server import Predict, serve_predictions
+
+
+async def start(file: Path, threads: int) -> Predict:
+    kind = EncoderModel if (file.parent / ENCODING_FILE).exists() else TensorModel
+    return kind(file, threads).predict
+
+
+if __name__ == "__main__":
+    serve_predictions(start)

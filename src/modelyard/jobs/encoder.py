@@ -1,0 +1,50 @@
+"""An encoder's checkpoint under transformers, in float32."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from modelyard import machine
+from modelyard.domain.encoding import Encoding
+from modelyard.domain.errors import Code, ModelyardError
+
+_CLASSES = {"embed": "AutoModel", "entities": "AutoModelForTokenClassification"}
+
+
+def load_encoder(folder: Path, encoding: Encoding) -> Any:
+    torch.set_num_threads(machine.cores())
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    kind = getattr(transformers, _CLASSES.get(encoding.task, "AutoModelForSequenceClassification"))
+    try:
+        model, report = kind.from_pretrained(
+            folder,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            weights_only=True,
+            attn_implementation="eager",
+            output_loading_info=True,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise ModelyardError(
+            Code.INVALID_CHECKPOINT,
+            f"transformers cannot load the checkpoint: {str(error).partition('. ')[0]:.300}.",
+            "Check that the config and the weights are of one model.",
+        ) from None
+    # Embedders are often saved without the pooler, which they never use.
+    unused = ("pooler.",) if encoding.task == "embed" else ()
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
+        message = f"transformers finds no {missing[0]} in the checkpoint, and would make it up."
+        raise ModelyardError(Code.INVALID_CHECKPOINT, message, "Save it again, with its head.")
+    for name, weight in model.named_parameters():
+        if not weight.isfinite().all():
+            message = f"The tensor {name} holds NaN or infinity."
+            raise ModelyardError(Code.INVALID_CHECKPOINT, message, "Release an earlier checkpoint.")
+    model.config.use_cache = False
+    return model.eval()
+
+
+def reads_token_types(model: Any) -> bool:
+    return bool(getattr(model.config, "type_vocab_size", 0) > 1)

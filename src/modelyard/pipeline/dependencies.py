@@ -1,0 +1,53 @@
+"""Releases that call other releases: a flow its models, and best-of-N its reward model."""
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from modelyard.domain.checks import is_url
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.spec import Spec, dependencies_of
+from modelyard.domain.status import ACTIVE
+from modelyard.domain.tasks import ENCODING, GENERATING, Task
+from modelyard.pipeline import records
+from modelyard.storage.tables import ReleaseRow
+
+
+def require_dependencies(session: Session, spec: Spec) -> None:
+    for name in spec.flow.models:
+        _serving(session, "flow.models", name, (*GENERATING, *ENCODING, "tensor"))
+    if spec.generation.reward:
+        _serving(session, "generation.reward", spec.generation.reward, ("rerank",))
+    if (safety := spec.checks.safety).judge and not is_url(safety.judge):
+        encoding = _serving(
+            session, "checks.safety.judge", safety.judge, ("classify",)
+        ).inputs.encoding
+        if encoding and not set(safety.unsafe_labels) <= set(encoding.labels):
+            message = f"The labels of {safety.judge} are: {', '.join(encoding.labels)}."
+            raise ModelyardError(Code.INVALID_SPEC, message, "Choose unsafe_labels from those.")
+
+
+def require_unneeded(session: Session, row: ReleaseRow) -> None:
+    names = {row.ref, *([row.model] if row.live else [])}
+    others = session.scalars(select(ReleaseRow).where(ReleaseRow.status.in_(ACTIVE)))
+    needing = [other.ref for other in others if names & set(dependencies_of(other.spec))]
+    if needing and row.status in ACTIVE:
+        raise ModelyardError(
+            Code.CONFLICT,
+            f"{row.ref} is needed by {', '.join(needing):.300}.",
+            "Stop those first, or promote another in its place; --force lets their requests fail.",
+        )
+
+
+def _serving(session: Session, key: str, name: str, tasks: tuple[Task, ...]) -> ReleaseRow:
+    try:
+        row = records.find(session, name)
+    except ModelyardError as error:
+        message = f"'{key}' names {name}. {error.message}"
+        raise ModelyardError(Code.INVALID_SPEC, message, "Release that first.") from None
+    if not (row.cleared and row.manifest):
+        message = f"'{key}' names {name}, which is {row.status} and not serving."
+        raise ModelyardError(Code.INVALID_SPEC, message, "Have it pass its checks first.")
+    if row.manifest.task not in tasks:
+        message = f"'{key}' names {name}, whose task is {row.manifest.task}."
+        raise ModelyardError(Code.INVALID_SPEC, message, f"Name one for: {', '.join(tasks)}.")
+    return row

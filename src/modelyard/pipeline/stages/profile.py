@@ -1,0 +1,67 @@
+"""Profile: sweep the load on a replica of its own, where there is memory for one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from modelyard import machine
+from modelyard.checks import profile as profiling
+from modelyard.checks.workloads import typical_request
+from modelyard.domain.digest import digest_of
+from modelyard.domain.launch import Launch
+from modelyard.pipeline.run import Run, Skipped
+from modelyard.serving.router import Route
+
+CHECK = "profile"
+
+
+async def profile(run: Run) -> str | Skipped:
+    spec, checks, (_, launch) = run.release.spec, run.release.checks, run.artifact()
+    if not checks.profile.enabled:
+        return await run.skip(CHECK, "The load was not profiled: the spec turns it off.")
+    if run.release.inputs.task in ("flow", "tensor") and not spec.samples:
+        return await run.skip(CHECK, "The load was not profiled: the spec has no samples.")
+    shape = spec.generation.model_dump(include={"max_input_tokens", "truncate", "best_of"})
+    key = digest_of(
+        profiling.METHOD_VERSION,
+        launch.replica_set,
+        run.services.fleet.engine(launch).version(),
+        machine.hardware(),
+        (shape, spec.samples, await run.dependencies(), checks.profile.seconds),
+    )
+    curve = known = await run.recall(profiling.Curve, key)
+    if not curve:
+        curve = await _measure(run, launch)
+        if not (curve.live_requests or curve.shared_replica):
+            await run.remember(key, curve)
+    evidence = profiling.judge(curve, checks)
+    await run.record(CHECK, evidence)
+    return Skipped(f"Measured before. {evidence.summary}") if known else evidence.summary
+
+
+async def _measure(run: Run, launch: Launch) -> profiling.Curve:
+    traffic = run.services.traffic
+    with _of_its_own(run, launch) as own:
+        run.progress(0, "starting a replica")
+        served = await run.services.router.open(replace(Route.to(run.release), launch=own))
+        request, before = typical_request(served, run.release.spec.samples), traffic.ended
+        assert request
+        seconds = run.release.checks.profile.seconds
+        levels = await profiling.sweep(request, own.slots, seconds, run.progress)
+    live = traffic.begun - before
+    return profiling.Curve(levels=levels, live_requests=live, shared_replica=own is launch)
+
+
+@contextmanager
+def _of_its_own(run: Run, launch: Launch) -> Iterator[Launch]:
+    """No row asks for it, so once it is unpinned the reconciler removes it."""
+    fleet = run.services.fleet
+    if launch.memory_bytes > min(fleet.free_memory(), machine.free_memory()):
+        yield launch
+        return
+    own = launch.model_copy(update={"owner": f"profile of {run.release.ref}"})
+    try:
+        fleet.pinned(own)
+        yield own
+    finally:
+        fleet.unpin(own)

@@ -1,0 +1,47 @@
+"""Refusing keys that would mean nothing for a release's task, so that no limit is ignored."""
+
+from modelyard.domain.checkpoint import Inputs
+from modelyard.domain.checks import is_url
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.keys import Caller, Role
+from modelyard.domain.quant import AUTO, ENCODER_QUANTS, QUANTS
+from modelyard.domain.spec import Spec
+from modelyard.domain.strict import dotted, parse
+from modelyard.domain.tasks import ENCODING, GENERATING, Task
+from modelyard.engines import engines_for
+from modelyard.serving.tensors import Inference
+
+_ONLY_FOR: dict[str, tuple[Task, ...]] = {
+    "generation": GENERATING,
+    "sweep": GENERATING,
+    "checks.fidelity.max_kl": GENERATING,
+    "checks.safety": GENERATING,
+    "checks.fidelity.min_pcc": ENCODING,
+    "checks.fidelity.max_error": ENCODING,
+    **dict.fromkeys(("quant", "context", "original", "base"), GENERATING + ENCODING),
+    "checks.fidelity.prompts": GENERATING + ENCODING,
+    "samples": ("flow", "tensor"),
+    "flow": ("flow",),
+}
+
+
+def require_suitable(spec: Spec, inputs: Inputs, caller: Caller) -> None:
+    task = inputs.task or "chat"
+    what = f"the task {inputs.task}" if inputs.task else "a model that generates"
+    for key in dotted(spec.model_dump(exclude_defaults=True)):
+        for table, tasks in _ONLY_FOR.items():
+            if f"{key}.".startswith(f"{table}.") and task not in tasks and "enabled" not in key:
+                raise _invalid(f"'{key}' means nothing for {what}.", "Leave it out.")
+    quants = [AUTO, *(ENCODER_QUANTS if inputs.encoding else QUANTS)]
+    for key, known in (("quant", quants), ("engine", ["auto", *engines_for(task)])):
+        if getattr(spec, key) not in (None, *known):
+            message = f"The {key} {getattr(spec, key)} is not for {what}."
+            raise _invalid(message, f"Choose from: {', '.join(known)}.")
+    for sample in spec.samples if task == "tensor" else ():
+        parse(Inference, sample)
+    if is_url(spec.checks.safety.judge):  # the server will call it, with its own key
+        caller.require(Role.ADMIN)
+
+
+def _invalid(message: str, hint: str) -> ModelyardError:
+    return ModelyardError(Code.INVALID_SPEC, message, hint)

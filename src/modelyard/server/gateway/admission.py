@@ -1,0 +1,41 @@
+"""What every inference route does first."""
+
+from typing import Any
+
+from fastapi import Request
+from pydantic import BaseModel
+
+from modelyard.pipeline.services import Services
+from modelyard.serving.router import Route
+
+BODIES: list[type[BaseModel]] = []
+
+
+def takes(model: type[BaseModel]) -> dict[str, Any]:
+    """These routes parse their own bodies, in one pass; this describes them all the same."""
+    BODIES.append(model)
+    schema = {"$ref": f"#/components/schemas/{model.__name__}"}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def services_of(request: Request) -> Services:
+    return request.app.state.services  # type: ignore[no-any-return]
+
+
+async def admit(request: Request, name: str) -> Route:
+    route = await services_of(request).router.route(name, request.user)
+    admit_to(request, route.release)
+    return route
+
+
+def admit_to(request: Request, release: str) -> None:
+    services, exchange = services_of(request), request.scope["exchange"]
+    exchange.release = release
+    services.quotas.admit(request.user)
+    if not request.user.is_lent:  # a flow's calls are part of the request that it answers
+        exchange.held.enter_context(services.traffic.request())
+
+
+def count_read(request: Request, tokens: int) -> None:
+    """For a request that has been answered, and generates nothing."""
+    request.scope["exchange"].generated(tokens, 0)

@@ -1,0 +1,46 @@
+"""`/v1/moderations`, answered by the built-in safety judge."""
+
+import secrets
+
+from fastapi import APIRouter, Request, Response
+
+from modelyard.server.gateway.admission import admit_to, count_read, services_of, takes
+from modelyard.server.gateway.encoders import Texts
+from modelyard.server.gateway.replies import Json
+from modelyard.server.gateway.requests import Body
+from modelyard.server.gateway.responses import json_response, unless_left
+from modelyard.serving.judge import NAME
+
+router = APIRouter(prefix="/v1")
+
+_FLAGGED = 0.5
+# OpenAI's clients need all of these. The judge has no score for some.
+_CATEGORIES = (
+    *("harassment", "harassment/threatening", "hate", "hate/threatening"),
+    *("illicit", "illicit/violent", "self-harm", "self-harm/instructions", "self-harm/intent"),
+    *("sexual", "sexual/minors", "violence", "violence/graphic"),
+)
+
+
+class ModerationRequest(Body):
+    input: Texts
+
+
+@router.post("/moderations", openapi_extra=takes(ModerationRequest))
+async def moderate(request: Request) -> Response:
+    asked, services = ModerationRequest.parse(await request.body()), services_of(request)
+    admit_to(request, NAME)
+    judged = await unless_left(request.receive, services.judge.scores(asked.input))
+    count_read(request, 0)
+    results = list(map(_result, judged))
+    return json_response({"id": f"modr-{secrets.token_hex(12)}", "model": NAME, "results": results})
+
+
+def _result(judged: dict[str, float]) -> Json:
+    scores = dict.fromkeys(_CATEGORIES, 0.0) | judged
+    return {
+        "flagged": judged["unsafe"] >= _FLAGGED,
+        "categories": {name: score >= _FLAGGED for name, score in scores.items()},
+        "category_scores": scores,
+        "category_applied_input_types": {name: ["text"] * (name in judged) for name in scores},
+    }

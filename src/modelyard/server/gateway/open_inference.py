@@ -1,0 +1,146 @@
+"""The Open Inference Protocol over HTTP and JSON, for encoders and any ONNX model."""
+
+import json
+from typing import Any
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+
+from modelyard.domain.encoding import MAX_TEXTS, Signature, TensorKind
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.strict import parse_json
+from modelyard.server.gateway.admission import admit, count_read, services_of, takes
+from modelyard.server.gateway.replies import Json
+from modelyard.server.gateway.responses import json_response, unless_left
+from modelyard.serving.encoder import Encoder, Results
+from modelyard.serving.router import Route
+from modelyard.serving.tensors import Inference, Tensors
+
+router = APIRouter(prefix="/v2")
+
+_MODEL, _VERSION = "/models/{name}", "/models/{name}/versions/{version}"
+
+
+def _signature(served: Encoder | Tensors) -> Signature:
+    if isinstance(served, Tensors):
+        return served.signature
+
+    def texts(name: str, count: int = -1) -> TensorKind:
+        return TensorKind(name=name, datatype="BYTES", shape=[count])
+
+    def floats(name: str, *shape: int) -> TensorKind:
+        return TensorKind(name=name, datatype="FP32", shape=[-1, *shape])
+
+    inputs, outputs = {
+        "entities": ([texts("text")], [texts("entities")]),
+        "classify": (
+            [texts("text")],
+            [texts("label"), floats("scores", len(served.encoding.labels))],
+        ),
+        "rerank": ([texts("query", 1), texts("documents")], [floats("scores")]),
+        "embed": ([texts("text")], [floats("embedding", -1)]),
+    }[served.encoding.task]
+    return Signature(inputs=inputs, outputs=outputs)
+
+
+def _ref(request: Request) -> str:
+    name, version = request.path_params["name"], request.path_params.get("version")
+    return f"{name}:v{version.removeprefix('v')}" if version else name
+
+
+async def _served(request: Request, route: Route) -> Encoder | Tensors:
+    router = services_of(request).router
+    if route.task == "tensor":
+        return await router.served(route, Tensors)
+    return await router.served(route, Encoder)
+
+
+@router.get("")
+@router.get("/", include_in_schema=False)
+async def describe_protocol(request: Request) -> Json:
+    return {"name": "modelyard", "version": request.app.version, "extensions": []}
+
+
+@router.get("/health/live")
+@router.get("/health/ready")
+async def is_serving() -> Json:
+    return {"live": True, "ready": True}
+
+
+@router.get(f"{_MODEL}/ready")
+@router.get(f"{_VERSION}/ready")
+async def is_model_ready(name: str, request: Request) -> Json:
+    """Ready means that it takes requests, which wait if its replica is still starting."""
+    await _served(request, await services_of(request).router.route(_ref(request), request.user))
+    return {"name": name, "ready": True}
+
+
+@router.get(_MODEL)
+@router.get(_VERSION)
+async def describe_model(name: str, request: Request) -> Json:
+    routes = services_of(request).router
+    route = await routes.route(_ref(request), request.user)
+    served, model = await _served(request, route), route.release.partition(":")[0]
+    refs = (ref.partition(":v") for ref in await routes.routes(request.user))
+    labels = served.encoding.labels if isinstance(served, Encoder) else []
+    return {
+        "name": model,
+        "versions": [version for other, _, version in refs if other == model and version],
+        "platform": "onnx_onnxv1",
+        **_signature(served).model_dump(),
+        "properties": {"task": route.task} | ({"labels": json.dumps(labels)} if labels else {}),
+    }
+
+
+@router.post(f"{_MODEL}/infer", openapi_extra=takes(Inference))
+@router.post(f"{_VERSION}/infer", openapi_extra=takes(Inference))
+async def infer(name: str, request: Request) -> Response:
+    if "inference-header-content-length" in request.headers:
+        hint = "Send JSON; in Triton's client, with binary_data=False."
+        raise ModelyardError(Code.UNSUPPORTED, "Binary tensor data is not read.", hint)
+    asked = parse_json(Inference, await request.body())
+    served = await _served(request, route := await admit(request, _ref(request)))
+    if isinstance(served, Tensors):
+        outputs, tokens = await unless_left(request.receive, served.infer(asked)), 0
+    else:
+        outputs, tokens = await unless_left(request.receive, _encoded(served, asked))
+    count_read(request, tokens)
+    model, _, version = route.release.partition(":v")
+    head = {"model_name": model, "model_version": version} | ({"id": asked.id} if asked.id else {})
+    return json_response(head | {"outputs": outputs})
+
+
+async def _encoded(encoder: Encoder, asked: Inference) -> tuple[list[Json], int]:
+    signature, task = _signature(encoder), encoder.encoding.task
+    wanted = asked.wanted_of(signature)
+    given = {tensor.name: _texts(tensor.name, tensor.data) for tensor in asked.inputs}
+    results: Results[Any]
+    if task == "entities":
+        results = await encoder.entities(given["text"])
+        arrays = [
+            np.array([json.dumps(item, ensure_ascii=False) for item in results.items], object)
+        ]
+    elif task == "rerank":
+        chat = [{"role": "user", "content": "\n".join(given["query"])}]
+        results = await encoder.score(chat, given["documents"])
+        arrays = [np.concatenate(results.items)]
+    else:
+        results = await encoder.read(given["text"])
+        arrays = [np.stack(results.items)]
+        if task == "classify":
+            arrays.insert(0, np.array(encoder.encoding.labels)[arrays[0].argmax(1)])
+    cut = {"parameters": {"truncated": sum(results.cut)}} if any(results.cut) else {}
+    outputs = [
+        dict(kind) | {"shape": array.shape, "data": array.ravel().tolist()} | cut
+        for kind, array in zip(signature.outputs, arrays, strict=True)
+        if kind.name in wanted
+    ]
+    return outputs, results.tokens
+
+
+def _texts(name: str, data: list[Any]) -> list[str]:
+    flat = [text for item in data for text in (item if isinstance(item, list) else [item])]
+    if not 0 < len(flat) <= MAX_TEXTS or not all(isinstance(text, str) for text in flat):
+        message = f"The input '{name}' takes from 1 to {MAX_TEXTS:,} strings."
+        raise ModelyardError(Code.INVALID_REQUEST, message, "Send them as its data.")
+    return flat

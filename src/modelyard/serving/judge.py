@@ -1,0 +1,60 @@
+"""The built-in safety judge, which starts when it is first asked and unloads when it is idle."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+
+from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.launch import Launch
+from modelyard.domain.spec import Replicas
+from modelyard.engines import judge
+from modelyard.packaging.sources.downloads import cached, download
+from modelyard.serving.encoder import characters_in
+from modelyard.serving.fleet import Fleet
+
+NAME = f"modelyard-judge-{judge.REVISION}"
+_MEMORY_BYTES = 400_000_000
+_WHEN_NEEDED = Replicas(min=0, idle_seconds=120)
+
+
+class BuiltInJudge:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, self._fetching = fleet, asyncio.Lock()
+        self._folder: Path | None = None
+
+    async def fetch(self) -> Path:
+        async with self._fetching:
+            try:
+                self._folder = self._folder or await asyncio.to_thread(fetch_embedder)
+            except ModelyardError as error:
+                raise ModelyardError(
+                    Code.UNAVAILABLE,
+                    f"The safety judge's embedder cannot be downloaded. {error.message}",
+                    f"Put {judge.EMBEDDER} in the hub's cache, or name another judge.",
+                ) from None
+        return self._folder
+
+    async def scores(
+        self, texts: Sequence[str], *, words_alone: bool = False
+    ) -> list[dict[str, float]]:
+        tokens = characters_in(texts) // 4
+        weights = judge.WORDS_ALONE if words_alone else str(await self.fetch())
+        launch = Launch(
+            artifact=NAME,
+            weights=weights,
+            engine="judge",
+            tuning=weights,
+            context=0,
+            slots=32,
+            memory_bytes=_MEMORY_BYTES,
+        )
+        pool = self._fleet.pinned(launch)
+        pool.limits = _WHEN_NEEDED
+        return list(await pool.predict(texts, tokens))
+
+
+def fetch_embedder() -> Path:
+    """Its folder in the hub's cache. Once it is there, the network is not asked."""
+    where = judge.EMBEDDER, judge.EMBEDDER_COMMIT
+    *_, last = (cached(*where, name) or download(*where, name) for name in judge.EMBEDDER_FILES)
+    return last.parent

@@ -1,0 +1,145 @@
+"""Tiny encoders: told apart, exported, run on ONNX Runtime, and verified."""
+
+import asyncio
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from modelyard import ModelyardError
+from modelyard.checks import outputs
+from modelyard.domain.checks import FidelityCheck
+from modelyard.domain.encoding import Row
+from tests.support import encoders
+from tests.support.checkpoints import END_OF_TURN, edit_json, edit_weights
+from tests.support.encoders import Exported
+from tests.support.workshop import surveyed
+
+
+@pytest.mark.parametrize(
+    ("keys", "task", "activation"),
+    [
+        ({}, "classify", "softmax"),
+        ({"problem_type": "multi_label_classification"}, "classify", "sigmoid"),
+        ({"labels": ["score"]}, "rerank", "sigmoid"),
+        ({"labels": ["score"], "kind": "llama"}, "rerank", "none"),
+        ({"head": "ForTokenClassification"}, "entities", "softmax"),
+        ({"head": ""}, "embed", "none"),
+    ],
+)
+def test_the_task_is_told_from_the_checkpoint(keys, task, activation, tmp_path):
+    _, inputs = surveyed(encoders.write(tmp_path / "model", **keys), tmp_path)
+
+    assert (inputs.task, inputs.encoding.activation) == (task, activation)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"modules": ["Transformer", "Pooling", "Dense"]}, "has a Dense module"),
+        ({"pooling_mode_weightedmean_tokens": True}, "pooling"),
+    ],
+)
+def test_an_embedder_that_would_be_served_wrongly_is_refused(keys, message, tmp_path):
+    with pytest.raises(ModelyardError, match=message):
+        surveyed(encoders.write_embedder(tmp_path / "model", **keys), tmp_path)
+
+
+async def test_every_pooling_verifies_and_another_models_weights_do_not(tmp_path):
+    modes = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "lasttoken")
+    pooling = {f"pooling_mode_{mode}": True for mode in modes}
+    source = encoders.write_embedder(tmp_path / "model", kind="roberta", **pooling)
+    other = encoders.write_embedder(tmp_path / "other", kind="roberta", **pooling)
+    edit_weights(other, lambda weights: weights["encoder.layer.0.output.dense.weight"].mul_(1.3))
+    exported = Exported(source, tmp_path)
+
+    async with exported.served() as encoder:
+        same = await exported.verified(encoder)
+        differing = await exported.verified(encoder, surveyed(other, tmp_path)[1].checkpoint)
+        results = await encoder.read(["short", "long " * 500])
+
+    assert (same.verdict, differing.verdict) == ("passed", "failed"), same
+    assert ([len(vector) for vector in results.items], results.cut) == ([320, 320], [False, True])
+
+
+async def test_a_reward_model_whose_pad_is_its_end_token_is_scored_at_the_last_token(tmp_path):
+    source = encoders.write(tmp_path / "model", "llama", labels=["score"], pad_token_id=END_OF_TURN)
+    template = "{% for m in messages %}<|turn|>{{ m.content }}<|end|>{% endfor %}"
+    (source / "chat_template.jinja").write_text(template)
+    exported, chat = Exported(source, tmp_path), [{"role": "user", "content": "Hello"}]
+
+    async with exported.served() as encoder:
+        evidence = await exported.verified(encoder)
+        (short, _) = (await encoder.score(chat, ["Hi", "Good morning to you " * 9])).items
+        ids = encoder.rows.reply(chat, "Hi").row.ids
+
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(source)
+    by_place = model.score(model.model(torch.tensor([ids])).last_hidden_state)[0, :, 0].tolist()
+    assert (evidence.verdict, ids[-1]) == ("passed", END_OF_TURN), evidence
+    assert short[0] == pytest.approx(by_place[-1], abs=1e-4)
+    assert short[0] != pytest.approx(by_place[-2], abs=1e-2)
+
+
+async def test_int8_gives_a_text_one_answer_in_any_company_and_a_bad_text_fails_alone(tmp_path):
+    exported = Exported(
+        encoders.write(tmp_path / "model", head="ForTokenClassification"), tmp_path, "int8"
+    )
+    good = [Row([1, 300 + n] * (n + 1), [0, 0] * (n + 1)) for n in range(20)]
+
+    async with exported.served() as encoder:
+        evidence = await exported.verified(encoder)
+        alone = [(await encoder.run([row]))[0] for row in good]
+        rows = [*good[:10], Row([1, 99_999] * 8, [0] * 16), *good[10:]]
+        mixed = await asyncio.gather(*(encoder.run([row]) for row in rows), return_exceptions=True)
+
+    assert 0.99 < evidence.metrics["pcc"] < 1
+    assert exported.manifest.bits_per_weight < 28  # most of a tiny model is its embeddings
+    assert mixed.pop(10).http_status == 400
+    for expected, (given,) in zip(alone, mixed, strict=True):
+        np.testing.assert_allclose(given, expected, atol=evidence.limits["batch_error"])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (
+            lambda weights: weights["classifier.weight"].fill_(torch.nan),
+            "classifier.weight holds NaN",
+        ),
+        (lambda weights: weights.pop("classifier.weight"), "would make it up"),
+    ],
+)
+def test_a_broken_head_is_refused_by_name(spoil, message, tmp_path):
+    edit_weights(source := encoders.write(tmp_path / "model"), spoil)
+
+    with pytest.raises(ModelyardError, match=message):
+        Exported(source, tmp_path)
+
+
+def test_an_encoders_own_code_is_never_run(tmp_path):
+    edit_json(encoders.write(tmp_path / "model") / "config.json", auto_map={"AutoModel": "a.B"})
+
+    with pytest.raises(ModelyardError, match="its own Python code"):
+        surveyed(tmp_path / "model", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("alone", "batched", "summary"),
+    [
+        (lambda x: x, lambda x: x, "PCC 1 with"),
+        (lambda x: 2 * x, lambda x: 2 * x, "An error of"),
+        (lambda x: x[::-1], lambda x: x[::-1], "under the limit"),
+        (lambda x: x, lambda x: x + 0.02, "when it shares a batch"),
+        (lambda x: x * np.nan, lambda x: x, "NaN"),
+    ],
+)
+def test_scale_order_company_and_nan_each_fail(alone, batched, summary):
+    expected = np.random.default_rng(0).normal(size=100)
+
+    evidence = outputs.judge(
+        outputs.compare(alone(expected), batched(expected), expected, 2, 50), FidelityCheck()
+    )
+
+    assert summary in evidence.summary
+    assert (evidence.verdict == "passed") == (summary == "PCC 1 with")

@@ -1,0 +1,94 @@
+"""Tiny random encoders, and the pipeline's parts for them without its processes."""
+
+import json
+import tempfile
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+
+from modelyard.checks import outputs
+from modelyard.domain.artifact import Provenance, Recipe
+from modelyard.domain.launch import Launch
+from modelyard.domain.progress import unreported
+from modelyard.jobs import encode, export, store
+from modelyard.jobs.orders import Encode, Export, Place, Store
+from modelyard.serving.encoder import Encoder
+from modelyard.serving.fleet import Fleet
+from modelyard.settings import Settings
+from modelyard.storage.artifacts import ArtifactStore
+from modelyard.targets.local import LocalTarget
+from tests.support import checkpoints
+from tests.support.workshop import surveyed
+
+_SHAPE = {
+    "vocab_size": checkpoints.VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.2,
+}
+
+
+def write(folder, kind="bert", head="ForSequenceClassification", labels=("a", "b"), **config):
+    names = {"id2label": dict(enumerate(labels))}
+    settings = transformers.AutoConfig.for_model(kind, **_SHAPE | names | config)
+    torch.manual_seed(0)
+    getattr(transformers, f"AutoModel{head}").from_config(settings).save_pretrained(folder)
+    checkpoints.write_tokenizer("bpe", folder)
+    return folder
+
+
+def write_embedder(folder, modules=("Transformer", "Pooling"), kind="bert", **pooling):
+    write(folder, kind, head="")
+    listed = [{"type": f"sentence_transformers.models.{name}"} for name in modules]
+    (folder / "modules.json").write_text(json.dumps(listed))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling" / "config.json").write_text(json.dumps(pooling))
+    return folder
+
+
+class Exported:
+    def __init__(self, source, scratch, quant="f32", **keys):
+        root = Path(tempfile.mkdtemp(dir=scratch))
+        self.store, (self.spec, self.inputs) = ArtifactStore(root), surveyed(source, root, **keys)
+        self.place = Place(store=root, work=self.store.work_folder("test"))
+        self.place.work.mkdir(parents=True)
+        order = Export(
+            checkpoint=self.inputs.checkpoint, encoding=self.inputs.encoding, quant=quant
+        )
+        contents = export.run(order, self.place, unreported)
+        origin = Provenance(
+            source="", commit=None, checkpoint="", recipe=Recipe(quant=quant, packager=0)
+        )
+        self.manifest = store.run(
+            Store(contents=contents, provenance=origin), self.place, unreported
+        )
+
+    @asynccontextmanager
+    async def served(self):
+        fleet = Fleet(Settings(), self.store, LocalTarget())
+        launch = Launch(
+            artifact=self.manifest.digest,
+            weights=self.manifest.weights,
+            engine="onnx",
+            context=self.inputs.shape.usual_context,
+            slots=128,
+            memory_bytes=0,
+        )
+        try:
+            yield Encoder(launch, partial(fleet.pool, launch), self.store.folder(launch.artifact))
+        finally:
+            await fleet.close()
+
+    async def verified(self, encoder, original=None):
+        async def reference(texts):
+            checkpoint = original or self.inputs.original
+            order = Encode(original=checkpoint, encoding=self.inputs.encoding, texts=texts)
+            return encode.run(order, self.place, unreported)
+
+        return outputs.judge(await outputs.measure(encoder, reference), self.spec.checks.fidelity)
