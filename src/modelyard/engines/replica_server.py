@@ -67,12 +67,12 @@ def error_body(error: ModelyardError) -> dict[str, Any]:
 
 async def _serve(start: Callable[[], Awaitable[Routes]], port: int, authorization: bytes) -> None:
     @web.middleware
-    async def guarded(call: web.Request, handler: Handler) -> web.StreamResponse:
+    async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            given = call.headers.get("Authorization", "").encode(errors="replace")
-            if call.path != "/health" and not secrets.compare_digest(given, authorization):
+            given = request.headers.get("Authorization", "").encode(errors="replace")
+            if request.path != "/health" and not secrets.compare_digest(given, authorization):
                 raise ModelyardError(Code.UNAUTHORIZED, "The replica's key is not valid.")
-            return await handler(call)
+            return await handler(request)
         except ModelyardError as error:
             return web.json_response(error_body(error), status=error.http_status)
 

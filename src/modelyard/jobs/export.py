@@ -12,9 +12,10 @@ from modelyard.domain.artifact import PROMPTING, TOKENIZER, Contents
 from modelyard.domain.encoding import ENCODING_FILE, Encoding, Pooling
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.progress import Progress
+from modelyard.jobs.calibration import channel_peaks
 from modelyard.jobs.encoder import load_encoder, reads_token_types
 from modelyard.jobs.orders import Export, Place, empty_packaged
-from modelyard.packaging.int8 import quantize_matrices
+from modelyard.packaging.int8 import matrix_inputs, quantize_matrices
 from modelyard.packaging.prompting import prompting_in
 from modelyard.packaging.sources.view import fetch
 from modelyard.packaging.tokenizer import tokenizer_in
@@ -32,7 +33,10 @@ def run(order: Export, place: Place, progress: Progress) -> Contents:
     graph = _exported(model, encoding)
     progress(0.8, "writing")
     if order.quant == "int8":
-        quantize_matrices(graph)
+        names = matrix_inputs(graph).keys()
+        quantize_matrices(
+            graph, channel_peaks(graph, names, tokenizer, encoding.max_tokens, place.work)
+        )
     onnx.save(graph, folder / GRAPH, save_as_external_data=True, location=WEIGHTS)
     (folder / WEIGHTS).touch()
     tokenizer.save(str(folder / TOKENIZER), pretty=False)

@@ -12,6 +12,9 @@ from modelyard.domain.generation import Message
 from modelyard.serving.prompter import Prompter
 from modelyard.storage.artifacts import read_part
 
+# Taggers learn from sentences, and miss names near the end of a window of 512 tokens.
+_TAGGING_WINDOW = 192
+
 
 class Window(NamedTuple):
     row: Row
@@ -43,7 +46,9 @@ class RowMaker:
         ids, types, words = whole.ids, whole.type_ids, whole.word_ids
         own = [place for place, word in enumerate(words) if word is not None]
         first, end = (own[0], own[-1] + 1) if own else (0, 0)
-        room = self._context - first - (len(ids) - end)
+        is_tagged_in_parts = self._encoding.task == "entities" and len(ids) > self._context
+        size = min(self._context, _TAGGING_WINDOW) if is_tagged_in_parts else self._context
+        room = size - first - (len(ids) - end)
         margin, windows = room // 8, []
         for start in range(first, max(end - 2 * margin, first + 1), room - 2 * margin):
             stop = min(start + room, end)

@@ -1,7 +1,6 @@
 """An OpenVINO replica's one route. Health answers throughout, as steps run on another thread."""
 
 import asyncio
-from functools import partial
 from pathlib import Path
 
 from aiohttp import web
@@ -25,8 +24,8 @@ class Server:
         blocks = blocks_for(max(cache_tokens, context))
         loaded = Model(model, tuning, blocks, threads)
         self._context, self._vocabulary = context, Vocabulary(model.parent, loaded.vocabulary)
-        deliver = partial(asyncio.get_running_loop().call_soon_threadsafe, self._deliver)
-        self._stepper = Stepper(loaded, blocks, deliver)
+        soon = asyncio.get_running_loop().call_soon_threadsafe
+        self._stepper = Stepper(loaded, blocks, lambda made: soon(self._deliver, made))
         self._outboxes: dict[Request, asyncio.Queue[list[Delta] | ModelyardError]] = {}
         replica_server.keep_running(self._stepper.run)
 

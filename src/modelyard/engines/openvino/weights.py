@@ -52,7 +52,7 @@ class Weights:
             apart = np.concatenate([blocks[..., 2:] & 0xF, blocks[..., 2:] >> 4], axis=-1)
             type, zero, codes = ov.Type.u4, 8, apart[..., ::2] | apart[..., 1::2] << 4
         widened = _widened(codes, type, [*blocks.shape[:2], group])
-        centred = op.subtract(widened, _widened(np.uint8([zero]), type, [1, 1, 1]))
+        centred = op.subtract(widened, _widened(np.array([zero], np.uint8), type, [1, 1, 1]))
         return op.reshape(op.multiply(centred, op.constant(scales)), op.constant(shape), False)
 
     def _stored(self, name: str) -> NDArray[np.uint8]:

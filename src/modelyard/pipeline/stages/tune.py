@@ -5,7 +5,7 @@ import math
 from modelyard import machine
 from modelyard.checks.speed import best_time, workload_of
 from modelyard.domain.digest import digest_of
-from modelyard.domain.errors import ModelyardError
+from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.launch import Launch
 from modelyard.domain.race import Entrant, Race, Workload
 from modelyard.domain.spec import unswept

@@ -67,7 +67,7 @@ def _numbered(results: Results[Any], items: list[Json]) -> list[Json]:
     ]
 
 
-def _reply(request: Request, model: str, results: Results[Any], **content: Any) -> Response:
+def _reply(request: Request, model: str, results: Results[Any], /, **content: Any) -> Response:
     count_read(request, results.tokens)
     usage = {"prompt_tokens": results.tokens, "total_tokens": results.tokens}
     return json_response({"object": "list", "model": model, **content, "usage": usage})

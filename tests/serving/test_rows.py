@@ -1,0 +1,49 @@
+"""Texts to rows, and scores to entities, with no model."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from modelyard.domain.encoding import Encoding
+from modelyard.serving.entities import entities_in
+from modelyard.serving.rows import RowMaker, Split
+from tests.support.checkpoints import BOS
+
+
+@pytest.fixture(scope="module")
+def rows(tiny):
+    return RowMaker(tiny(), Encoding(task="entities", max_tokens=32), context=32)
+
+
+@given(st.text(min_size=1, max_size=400))
+def test_windows_fit_and_each_token_is_trusted_in_exactly_one(rows, text):
+    split = rows.split(text)
+
+    trusted = [id for window in split.windows for id in window.row.ids[window.trusted]]
+
+    assert trusted == rows._tokenizer.encode(text, add_special_tokens=False).ids
+    assert len(split.offsets) == len(trusted)
+    assert all(len(w.row.ids) <= 32 and w.row.ids[0] == BOS for w in split.windows)
+
+
+def test_of_a_pair_the_longer_is_cut(rows):
+    whole, cut = rows.pair("Why?", "a b"), rows.pair("Why?", "a b " * 99)
+
+    assert (whole.is_cut, cut.is_cut, len(cut.row.ids)) == (False, True, 32)
+    assert cut.row.ids[: len(whole.row.ids)] == whole.row.ids
+
+
+@pytest.mark.parametrize(
+    ("tags", "found"),
+    [
+        (["B-X", "I-X", "B-X"], ["a b", "c"]),
+        (["I-X", "I-Y", "O"], ["a", "b"]),
+        (["B-X", "E-X", "I-X"], ["a b", "c"]),
+        (["X", "X", "O"], ["a b"]),
+    ],
+)
+def test_each_tagging_scheme_is_read(tags, found):
+    split = Split([], offsets=[(0, 1), (1, 3), (3, 5)], words=[0, 1, 2])
+
+    assert [entity["text"] for entity in entities_in("a b c", split, np.eye(3), tags)] == found
