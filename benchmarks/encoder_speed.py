@@ -75,21 +75,21 @@ def main() -> None:
     flags = parser.parse_args()
     texts = sentences(flags.texts)
     print(f"{machine.hardware()}\n")
-    bento = [harness.peer(BENTOML, harness.TORCH) / "bentoml", "serve"]
-    bento += ["benchmarks.bento_service:Tagger", "--host", "127.0.0.1", "--port", "{port}"]
+    bento = [harness.peer(BENTOML, harness.TORCH) / "bentoml", "serve", "bento_service:Tagger"]
+    bento += ["--working-dir", Path(__file__).parent, "--host", "127.0.0.1", "--port", "{port}"]
     with harness.modelyard() as (server, client, _), ExitStack() as stack:
         urls = {}
+        for batch in BENTO_BATCHES:
+            env = {"BENTOML_DO_NOT_TRACK": "True", "BATCH": str(batch), "SOURCE": SOURCE}
+            env["BENTOML_HOME"] = stack.enter_context(tempfile.TemporaryDirectory())
+            peer = stack.enter_context(harness.serving(bento, **env))
+            urls[f"BentoML, batches of up to {batch}"] = peer.url
         for quant in ("f32", "int8"):
             # A loose limit, so that int8 is timed whatever its verdict would be.
             checks = harness.UNCHECKED | {"fidelity": {"max_error": 2}}
             release = harness.release(client, SOURCE, name=quant, quant=quant, checks=checks)
             print(f"{quant}: {release.checks['fidelity'].metrics}\n")
             urls[quant] = server.url
-        for batch in BENTO_BATCHES:
-            env = {"BENTOML_DO_NOT_TRACK": "True", "BATCH": str(batch), "SOURCE": SOURCE}
-            env["BENTOML_HOME"] = stack.enter_context(tempfile.TemporaryDirectory())
-            peer = stack.enter_context(harness.serving(bento, **env))
-            urls[f"BentoML, batches of up to {batch}"] = peer.url
         asyncio.run(compare(urls, texts, flags.rounds))
 
 

@@ -63,6 +63,16 @@ async def test_every_pooling_verifies_and_another_models_weights_do_not(tmp_path
     assert ([len(vector) for vector in results.items], results.cut) == ([320, 320], [False, True])
 
 
+@pytest.mark.parametrize("kind", ["xlm-roberta", "electra", "mpnet"])
+async def test_other_classifiers_verify_packed_or_padded(kind, tmp_path):
+    exported = Exported(encoders.write(tmp_path / "model", kind), tmp_path)
+
+    async with exported.served() as encoder:
+        evidence = await exported.verified(encoder)
+
+    assert (evidence.verdict, evidence.metrics["max_error"] < 1e-4) == ("passed", True), evidence
+
+
 async def test_a_reward_model_whose_pad_is_its_end_token_is_scored_at_the_last_token(tmp_path):
     source = encoders.write(tmp_path / "model", "llama", labels=["score"], pad_token_id=END_OF_TURN)
     template = "{% for m in messages %}<|turn|>{{ m.content }}<|end|>{% endfor %}"

@@ -11,6 +11,8 @@ from tokenizers import Tokenizer
 
 from modelyard import machine
 from modelyard.checks.safety_suite import SUITE
+from modelyard.domain.encoding import Row
+from modelyard.engines.onnx.feed import feed
 from modelyard.engines.onnx.session import open_session
 
 # Not the texts that verification uses, which would flatter the result.
@@ -32,9 +34,11 @@ def channel_peaks(
         onnx.save(probe, file := Path(scratch, "probe.onnx"), save_as_external_data=True)
         session = open_session(file, machine.cores())
         for text in _TEXTS if names else ():
-            ids = np.array([tokenizer.encode(text).ids[:context]], np.int64)
-            given = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
-            values = session.run(list(names), {i.name: given[i.name] for i in session.get_inputs()})
+            ids = tokenizer.encode(text).ids[:context]
+            given = feed(
+                [Row(ids, [0] * len(ids))], 0, (each.name for each in session.get_inputs())
+            )
+            values = session.run(list(names), given)
             for name, value in zip(names, values, strict=True):
                 peaks[name] = np.maximum(
                     peaks[name], np.abs(value).reshape(-1, value.shape[-1]).max(0)

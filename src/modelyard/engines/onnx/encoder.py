@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from modelyard.domain.encoding import ENCODING_FILE, Encoding, Row
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.engines.batcher import Batcher, measured
+from modelyard.engines.onnx.feed import feed
 from modelyard.engines.onnx.session import cause_of, open_session
 
 _TRIAL_TOKENS, _MOST_TOKENS = 16, 2048
+_MOST_PACKED_TOKENS = 256  # attention costs by the square of a packed batch
 
 
 class EncoderModel:
@@ -21,13 +23,14 @@ class EncoderModel:
         self._encoding = Encoding.model_validate_json((file.parent / ENCODING_FILE).read_bytes())
         self._session = open_session(file, threads)
         self._inputs = [each.name for each in self._session.get_inputs()]
+        packs = "real" in self._inputs
         trial = Row([self._encoding.pad_token] * _TRIAL_TOKENS, [0] * _TRIAL_TOKENS)
         cost = measured(
             lambda tokens: self._run([trial] * (tokens // _TRIAL_TOKENS)),
             _TRIAL_TOKENS,
             16 * _TRIAL_TOKENS,
-            _MOST_TOKENS,
-        )
+            _MOST_PACKED_TOKENS if packs else _MOST_TOKENS,
+        )._replace(is_padded=not packs)
         self._batcher = Batcher(self._run, lambda row: len(row.ids), cost)
 
     async def predict(self, rows: Any, headers: Mapping[str, str]) -> list[str]:
@@ -35,15 +38,9 @@ class EncoderModel:
         return [base64.b64encode(output.astype("<f4").tobytes()).decode() for output in outputs]
 
     def _run(self, rows: list[Row]) -> list[NDArray[np.float32]]:
-        shape = len(rows), max(len(row.ids) for row in rows)
-        ids = np.full(shape, self._encoding.pad_token, np.int64)
-        mask, types = np.zeros_like(ids), np.zeros_like(ids)
-        for place, row in enumerate(rows):
-            real = place, slice(len(row.ids))
-            ids[real], mask[real], types[real] = row.ids, 1, row.types
-        given = {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
+        given = feed(rows, self._encoding.pad_token, self._inputs)
         try:
-            (outputs,) = self._session.run(None, {name: given[name] for name in self._inputs})
+            (outputs,) = self._session.run(None, given)
         except Exception as error:
             message = f"The model cannot take one of these texts: {cause_of(error)}."
             raise ModelyardError(Code.INVALID_REQUEST, message, "Leave it out.") from None
