@@ -9,7 +9,7 @@ import onnx
 import torch
 
 from modelyard.domain.artifact import PROMPTING, TOKENIZER, Contents
-from modelyard.domain.encoding import ENCODING_FILE, Encoding, Row
+from modelyard.domain.encoding import ENCODING_FILE, Row
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.progress import Progress
 from modelyard.engines.onnx.feed import feed
@@ -32,7 +32,8 @@ def run(order: Export, place: Place, progress: Progress) -> Contents:
     progress(0.1, "loading")
     model, tokenizer = load_encoder(view.folder, encoding), tokenizer_in(view.folder)
     progress(0.3, "exporting")
-    graph = _exported(model, encoding)
+    # Packing moves a sum's last bit with the text's place in the batch, and 8 bits magnify that.
+    graph = _exported(Served(model, encoding, may_pack=order.quant != "int8").eval())
     progress(0.8, "writing")
     if order.quant == "int8":
         names = matrix_inputs(graph).keys()
@@ -59,8 +60,7 @@ def _write(file: Path, text: str) -> None:
     file.write_text(text, encoding="utf-8")
 
 
-def _exported(model: Any, encoding: Encoding) -> Any:
-    served = Served(model, encoding).eval()
+def _exported(served: Served) -> Any:
     example = feed([Row([1] * length, [0] * length) for length in (7, 9)], 0, served.inputs)
     axes = [{0: "real"} if name == "real" else {0: "texts", 1: "tokens"} for name in served.inputs]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -78,7 +78,7 @@ def _exported(model: Any, encoding: Encoding) -> Any:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ModelyardError(
             Code.UNSUPPORTED,
-            f"torch cannot export this {model.config.model_type} model to ONNX: {cause:.300}",
+            f"torch cannot export this {served.model.config.model_type} model to ONNX: {cause:.300}",
             "Export it yourself and release that file, or wrap it in a flow.",
         ) from None
     graph = program.model_proto

@@ -17,11 +17,11 @@ _STACKS = {
 
 
 class Served(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, model: Any, encoding: Encoding) -> None:
+    def __init__(self, model: Any, encoding: Encoding, *, may_pack: bool) -> None:
         super().__init__()
         self.model, self._encoding = model, encoding
         is_causal = getattr(model.config, "is_decoder", False)
-        self._stack = None if is_causal else _STACKS.get(model.config.model_type)
+        self._stack = _STACKS.get(model.config.model_type) if may_pack and not is_causal else None
         self.inputs = ["input_ids", "attention_mask"]
         self.inputs += ["token_type_ids"] if reads_token_types(model) else []
         self.inputs += ["real", "places"] if self._stack else []
