@@ -78,7 +78,7 @@ def _exported(served: Served) -> Any:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ModelyardError(
             Code.UNSUPPORTED,
-            f"torch cannot export this {served.model.config.model_type} model to ONNX: {cause:.300}",
+            f"torch cannot export this model to ONNX: {cause:.300}",
             "Export it yourself and release that file, or wrap it in a flow.",
         ) from None
     graph = program.model_proto
