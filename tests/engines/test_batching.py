@@ -27,13 +27,9 @@ def test_like_goes_with_like_unless_running_twice_costs_more_than_padding():
     assert sorted(next_batch([10, 60, 11, 58, 12], Cost(500, 4096))) == [0, 1, 2, 3, 4]
 
 
-def test_without_padding_a_batch_is_filled_in_order():
-    assert next_batch([10, 200, 100, 40, 9], COST._replace(is_padded=False)) == [0, 1, 3]
-
-
 def test_the_cost_is_fitted_to_what_was_measured():
-    assert fitted((16, 0.036), (256, 0.276), most=2048)[:2] == pytest.approx((20, 500), abs=1)
-    assert fitted((16, 0.01), (256, 0.009), most=2048)[:2] == (2048, 2048)  # noise, or a flat cost
+    assert fitted((16, 0.036), (256, 0.276), most=2048) == pytest.approx((20, 500), abs=1)
+    assert fitted((16, 0.01), (256, 0.009), most=2048) == (2048, 2048)  # noise, or a flat cost
 
 
 class Gated:

@@ -63,8 +63,8 @@ async def test_every_pooling_verifies_and_another_models_weights_do_not(tmp_path
     assert ([len(vector) for vector in results.items], results.cut) == ([320, 320], [False, True])
 
 
-@pytest.mark.parametrize("kind", ["xlm-roberta", "electra", "mpnet"])
-async def test_other_classifiers_verify_packed_or_padded(kind, tmp_path):
+@pytest.mark.parametrize("kind", ["xlm-roberta", "mpnet"])
+async def test_other_classifiers_verify(kind, tmp_path):
     exported = Exported(encoders.write(tmp_path / "model", kind), tmp_path)
 
     async with exported.served() as encoder:

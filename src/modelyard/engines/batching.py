@@ -8,11 +8,10 @@ _BATCH_SECONDS = 0.5  # about the longest that a newcomer should wait for a batc
 
 
 class Cost(NamedTuple):
-    """In tokens."""
+    """In tokens, where every item is padded to the longest in its batch."""
 
     overhead: float  # what running any batch costs, besides its tokens
     budget: int  # the most in one batch, unless one item alone is more
-    is_padded: bool = True  # so that every item costs as much as the longest in its batch
 
 
 def fitted(small: tuple[int, float], large: tuple[int, float], most: int) -> Cost:
@@ -28,8 +27,8 @@ def next_batch(sizes: Sequence[int], cost: Cost) -> list[int]:
 
     `sizes` is oldest first. The oldest always goes, so nothing starves, however long it is.
     """
-    if not cost.is_padded or len(set(sizes)) == 1:
-        return _filled(sizes, cost.budget)
+    if len(set(sizes)) == 1:
+        return list(range(min(len(sizes), max(cost.budget // sizes[0], 1))))
     order = sorted(range(min(len(sizes), _CONSIDERED)), key=sizes.__getitem__)
     cheapest = [(0.0, 0)]  # for the first n in order: their cost, and where their last group begins
     for end, item in enumerate(order, 1):
@@ -40,16 +39,6 @@ def next_batch(sizes: Sequence[int], cost: Cost) -> list[int]:
     while 0 not in (group := order[cheapest[end][1] : end]):
         end = cheapest[end][1]
     return group
-
-
-def _filled(sizes: Sequence[int], budget: int) -> list[int]:
-    """Where there is no padding to save, the oldest that fit."""
-    batch, room = [0], budget - sizes[0]
-    for item, size in enumerate(sizes[1:], 1):
-        if size <= room:
-            batch.append(item)
-            room -= size
-    return batch
 
 
 def portions(sizes: Sequence[int], budget: int) -> list[list[int]]:

@@ -9,14 +9,12 @@ import onnx
 import torch
 
 from modelyard.domain.artifact import PROMPTING, TOKENIZER, Contents
-from modelyard.domain.encoding import ENCODING_FILE, Row
+from modelyard.domain.encoding import ENCODING_FILE, Encoding, Pooling
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.progress import Progress
-from modelyard.engines.onnx.feed import feed
 from modelyard.jobs.calibration import channel_peaks
-from modelyard.jobs.encoder import load_encoder
+from modelyard.jobs.encoder import load_encoder, reads_token_types
 from modelyard.jobs.orders import Export, Place, empty_packaged
-from modelyard.jobs.served_encoder import Served
 from modelyard.packaging.int8 import matrix_inputs, quantize_matrices
 from modelyard.packaging.prompting import prompting_in
 from modelyard.packaging.sources.view import fetch
@@ -32,8 +30,7 @@ def run(order: Export, place: Place, progress: Progress) -> Contents:
     progress(0.1, "loading")
     model, tokenizer = load_encoder(view.folder, encoding), tokenizer_in(view.folder)
     progress(0.3, "exporting")
-    # Packing moves a sum's last bit with the text's place in the batch, and 8 bits magnify that.
-    graph = _exported(Served(model, encoding, may_pack=order.quant != "int8").eval())
+    graph = _exported(model, encoding)
     progress(0.8, "writing")
     if order.quant == "int8":
         names = matrix_inputs(graph).keys()
@@ -60,25 +57,60 @@ def _write(file: Path, text: str) -> None:
     file.write_text(text, encoding="utf-8")
 
 
-def _exported(served: Served) -> Any:
-    example = feed([Row([1] * length, [0] * length) for length in (7, 9)], 0, served.inputs)
-    axes = [{0: "real"} if name == "real" else {0: "texts", 1: "tokens"} for name in served.inputs]
+class _Served(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, model: Any, encoding: Encoding) -> None:
+        super().__init__()
+        self.model, self._encoding = model, encoding
+
+    def forward(self, input_ids: Any, attention_mask: Any, token_type_ids: Any = None) -> Any:
+        model, encoding = self.model, self._encoding
+        given = {"input_ids": input_ids, "attention_mask": attention_mask}
+        given |= {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        if encoding.task == "embed":
+            hidden = model(**given).last_hidden_state
+            pooled = torch.cat(
+                [_pooled(how, hidden, attention_mask) for how in encoding.pooling], 1
+            )
+            return torch.nn.functional.normalize(pooled) if encoding.normalize else pooled
+        if encoding.is_decoder and encoding.task != "entities":
+            # transformers looks for the last id that is not padding, which may be the end token.
+            hidden = model.base_model(**given).last_hidden_state
+            return model.score(_pooled("last", hidden, attention_mask))
+        return model(**given).logits
+
+
+def _pooled(how: Pooling, hidden: Any, mask: Any) -> Any:
+    real = mask[..., None].to(hidden.dtype)
+    count = real.sum(1, keepdim=True)
+    if how == "cls":
+        return hidden[:, 0]
+    if how == "max":
+        return (hidden + (real - 1) * 1e9).amax(1)
+    if how == "last":
+        return (hidden * real * (real.cumsum(1) == count)).sum(1)
+    return (hidden * real / (count if how == "mean" else count.sqrt())).sum(1)
+
+
+def _exported(model: Any, encoding: Encoding) -> Any:
+    names = ["input_ids", "attention_mask", *["token_type_ids"] * reads_token_types(model)]
+    example = tuple(torch.ones(2, 9, dtype=torch.int64) for _ in names)
+    example[1][0, -2:] = 0
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                served,
-                tuple(map(torch.from_numpy, example.values())),
-                input_names=served.inputs,
+                _Served(model, encoding).eval(),
+                example,
+                input_names=names,
                 output_names=["output"],
-                dynamic_shapes=(tuple(axes),),
+                dynamic_shapes=[{0: "texts", 1: "tokens"} for _ in names],
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ModelyardError(
             Code.UNSUPPORTED,
-            f"torch cannot export this model to ONNX: {cause:.300}",
+            f"torch cannot export this {model.config.model_type} model to ONNX: {cause:.300}",
             "Export it yourself and release that file, or wrap it in a flow.",
         ) from None
     graph = program.model_proto

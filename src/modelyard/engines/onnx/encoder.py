@@ -15,7 +15,6 @@ from modelyard.engines.onnx.feed import feed
 from modelyard.engines.onnx.session import cause_of, open_session
 
 _TRIAL_TOKENS, _MOST_TOKENS = 16, 2048
-_MOST_PACKED_TOKENS = 256  # attention costs by the square of a packed batch
 
 
 class EncoderModel:
@@ -23,14 +22,13 @@ class EncoderModel:
         self._encoding = Encoding.model_validate_json((file.parent / ENCODING_FILE).read_bytes())
         self._session = open_session(file, threads)
         self._inputs = [each.name for each in self._session.get_inputs()]
-        packs = "real" in self._inputs
         trial = Row([self._encoding.pad_token] * _TRIAL_TOKENS, [0] * _TRIAL_TOKENS)
         cost = measured(
             lambda tokens: self._run([trial] * (tokens // _TRIAL_TOKENS)),
             _TRIAL_TOKENS,
             16 * _TRIAL_TOKENS,
-            _MOST_PACKED_TOKENS if packs else _MOST_TOKENS,
-        )._replace(is_padded=not packs)
+            _MOST_TOKENS,
+        )
         self._batcher = Batcher(self._run, lambda row: len(row.ids), cost)
 
     async def predict(self, rows: Any, headers: Mapping[str, str]) -> list[str]:

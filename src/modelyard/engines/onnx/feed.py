@@ -14,12 +14,5 @@ def feed(rows: Sequence[Row], pad_token: int, names: Iterable[str]) -> dict[str,
     for number, row in enumerate(rows):
         own = number, slice(len(row.ids))
         ids[own], mask[own], types[own] = row.ids, 1, row.types
-    inputs = {
-        "input_ids": ids,
-        "attention_mask": mask,
-        "token_type_ids": types,
-        # For a graph that packs: which tokens are not padding, and each one's place among those.
-        "real": np.flatnonzero(mask),
-        "places": mask.cumsum().reshape(mask.shape) - 1,
-    }
+    inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
     return {name: inputs[name] for name in names}
