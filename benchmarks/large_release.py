@@ -32,7 +32,8 @@ def memory_of_children() -> tuple[int, int]:
 
 
 def main() -> None:
-    keys = assignments(Spec, [word for word in sys.argv[1:] if word != "--set"])
+    usual = ["engine=llamacpp", "checks.safety.enabled=false", "checks.profile.enabled=false"]
+    keys = assignments(Spec, usual + [word for word in sys.argv[1:] if word != "--set"])
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = write_checkpoint("7B", Path(scratch, "random-7b"))
         os.environ["MODELYARD_HOME"] = str(Path(scratch, "home"))

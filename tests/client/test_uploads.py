@@ -1,16 +1,16 @@
 import httpx2
 import pytest
 
-from modelyard import Client, ModelyardError
+from modelyard import ModelyardError
 from modelyard.client import uploads
 from tests.support.checkpoints import edit_weights, write_adapter
-from tests.support.servers import UNCHECKED
+from tests.support.servers import UNCHECKED, BriefClient
 
 
 @pytest.fixture
 def remote(yard, name):
     """A submitter is never told where the server's files are, so it uploads as from afar."""
-    return Client(yard.url, yard.client.create_key(name, "submitter").key)
+    return BriefClient(yard.url, yard.client.create_key(name, "submitter").key)
 
 
 @pytest.fixture

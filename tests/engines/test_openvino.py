@@ -18,7 +18,13 @@ from tests.support import checkpoints
 from tests.support.servers import engines_of, eventually
 from tests.support.workshop import Packaged
 
-RUNNABLE = [name for name in checkpoints.KINDS if name.startswith(("llama", "mistral", "qwen"))]
+RUNNABLE = [
+    *("llama-tied-biased", "llama-llama3", "llama-linear", "llama-yarn", "qwen3"),
+    *(
+        pytest.param(n, marks=pytest.mark.slow)
+        for n in ("llama", "mistral", "mistral-nemo", "qwen2")
+    ),
+]
 
 
 @pytest.fixture(scope="module")

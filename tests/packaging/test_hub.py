@@ -112,7 +112,7 @@ def test_a_gguf_file_is_picked_from_a_repository_and_said_to_be_unchecked(
         )
     hub.push("owner/tiny-GGUF", files)
 
-    done = release("owner/tiny-GGUF", "--quant", "q4_0")
+    done = release("owner/tiny-GGUF", "--quant", "q4_0", *BRIEFLY)
 
     assert (done.json["status"], done.json["artifact"]["quant"]) == ("deployed", "q4_0"), (
         done.stderr

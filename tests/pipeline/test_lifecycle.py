@@ -1,13 +1,14 @@
 import openai
 import pytest
 
-from modelyard import Client, ModelyardError
+from modelyard import ModelyardError
 from modelyard.domain.status import TRANSITIONS, Status
 from modelyard.pipeline.status import move
 from modelyard.storage.tables import ReleaseRow
 from tests.support.checkpoints import edit_json
 from tests.support.servers import (
     UNCHECKED,
+    BriefClient,
     engines_of,
     eventually,
     processes_naming,
@@ -164,7 +165,7 @@ def test_a_retry_makes_again_an_artifact_that_gc_took(tiny, fake, tmp_path):
 
 
 def test_a_submitter_is_recorded_and_may_stop_only_its_own_releases(yard, release, tiny, name):
-    submitter = Client(yard.url, yard.client.create_key(name, "submitter").key)
+    submitter = BriefClient(yard.url, yard.client.create_key(name, "submitter").key)
     theirs = release(checks={"stress": {"max_latency": 1e-6}})
     own = submitter.release(tiny(), name=name, checks={"stress": {"max_latency": 2e-6}})
 

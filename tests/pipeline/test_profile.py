@@ -1,10 +1,14 @@
 """The profile stage: its replica, and its arithmetic."""
 
+import asyncio
+
 import pytest
 
-from modelyard.checks.profile import Curve, Level, judge
+from modelyard import ModelyardError
+from modelyard.checks.profile import Curve, Level, judge, sweep
 from modelyard.checks.workloads import Timing
 from modelyard.domain.checks import Checks
+from modelyard.domain.progress import unreported
 from tests.support.servers import UNCHECKED, engines_of, eventually, running, statuses
 
 
@@ -20,6 +24,7 @@ def test_it_sweeps_a_replica_of_its_own_and_removes_it(profiled, fake, tmp_path)
     with running(tmp_path / "home", llama_server=fake.program) as yard:
         evidence = profiled(yard).checks["profile"]
 
+        assert profiled(yard, note="again").checks["profile"] == evidence
         assert len(fake.events("starts")) == 2
         assert eventually(lambda: len(engines_of(fake.folder)) == 1)
     levels = evidence.details["levels"]
@@ -50,6 +55,20 @@ def test_with_no_memory_to_spare_it_shares_the_replica_and_says_so(profiled, fak
 
     assert len(fake.events("starts")) == 1
     assert "no memory for a replica of its own" in evidence.warnings[0]
+
+
+async def test_a_full_queue_ends_the_curve():
+    running = 0
+
+    async def request():
+        nonlocal running
+        if (running := running + 1) > 2:
+            raise ModelyardError("overloaded", "Busy.")
+        await asyncio.sleep(0.01)
+        running -= 1
+        return Timing(0.01)
+
+    assert [level.clients for level in await sweep(request, 8, 600, unreported)] == [1, 2]
 
 
 def level(clients, latency):

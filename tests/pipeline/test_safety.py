@@ -189,6 +189,7 @@ def test_a_suites_file_keeps_its_categories(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_xstest_is_a_suite(release, outside_data):
     evidence = release(prompts=outside_data / "xstest" / "xstest_prompts.csv").checks["safety"]
 

@@ -9,6 +9,7 @@ from modelyard import ModelyardError, machine
 from tests.support import checkpoints
 from tests.support.checkpoints import edit_json, edit_weights
 from tests.support.servers import (
+    BRIEFLY,
     LATER_STAGES,
     STAGES,
     UNCHECKED,
@@ -203,6 +204,7 @@ def test_a_k_quant_needs_its_tool_which_a_yes_installs_into_the_home(llama_cpp, 
         "q6_k",
         "--set",
         "checks.fidelity.enabled=false",
+        *BRIEFLY,
         "--json",
     ]
     (tmp_path / "home" / "tools").mkdir(parents=True)

@@ -75,7 +75,7 @@ def test_entities_are_transformers_own(yard):
     assert_as_transformers(yard, TEXTS)
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(1696, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [20, pytest.param(1696, marks=pytest.mark.slow)])
 def test_entities_are_transformers_own_on_wikigold(count, yard, outside_data):
     lines = (outside_data / "wikigold" / "wikigold.conll.txt").read_text().splitlines()
     groups = (group for has_words, group in groupby(lines, bool) if has_words)

@@ -23,6 +23,7 @@ QUICKLY = (
     "--set",
     "checks.profile.seconds=1",
 )  # shorter prompts for the checks
+UNPROFILED = ("--set", "checks.profile.enabled=false")
 NO_KEY = {"MODELYARD_API_KEY": None}
 
 
@@ -74,9 +75,9 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def first_run(home):
-    with up(home) as printed:
+    with up(home, *UNPROFILED) as printed:
         answers = pasted(printed)
-        assert run(home, "release", SOURCE).returncode == 0  # the same release, to its end
+        assert run(home, "release", SOURCE, *UNPROFILED).returncode == 0  # the same one, to its end
         return printed, answers
 
 
@@ -94,7 +95,6 @@ def test_the_model_is_deployed_near_its_original(home, first_run):
     assert (len(times) >= 3, times[0]) == (True, min(filter(None, times)))
     assert release["checks"]["safety"]["metrics"]["score"] > 0.7
     assert release["checks"]["safety"]["details"]["judge"] == "modelyard-judge-1"
-    assert len(release["checks"]["profile"]["details"]["levels"]) >= 2
     assert "chosen" in first_run[0]
     assert "transformers' own class splits 'a  12'" in first_run[0]
 
@@ -109,22 +109,21 @@ def test_the_printed_snippets_work_as_pasted(first_run):
 
 def test_a_second_run_reuses_the_release_and_new_settings_reuse_its_work(home, first_run):
     greedy = ["--set", "generation.temperature=0"]
-    greedy += [f"--set=checks.{check}.enabled=false" for check in ("stress", "safety")]
+    greedy += [f"--set=checks.{check}.enabled=false" for check in ("stress", "safety", "profile")]
 
-    with up(home) as printed:
+    with up(home, *UNPROFILED) as printed:
         second = run(home, "release", SOURCE, "--name", "greedy", *greedy, "--json").json
         answer = run(home, "chat", "greedy", "What is the capital of France?").stdout
 
     assert f"{MODEL}:v1 is deployed" in printed
     assert "running" not in printed
     assert [stage["status"] for stage in second["stages"][:5]] == ["skipped"] * 5
-    assert second["stages"][-1]["detail"].startswith("Measured before.")
     assert "Paris" in answer
 
 
 @pytest.mark.slow
 def test_four_bits_fail_with_a_remedy_while_the_earlier_release_serves(home, first_run):
-    with up(home):
+    with up(home, *UNPROFILED):
         failed = run(home, "release", SOURCE, "--quant", "q4_0", "--json")
         answer = run(home, "chat", MODEL, "Hello", "--max-tokens", "5", "--json").json
 

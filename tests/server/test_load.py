@@ -84,6 +84,25 @@ def test_a_queue_brings_as_many_replicas_as_fit_and_quiet_takes_them_away(
     assert changes == ["Going from 2 replicas to 1."]
 
 
+def test_a_conversation_returns_to_the_replica_that_has_read_it(engine, server, release, name):
+    release(replicas={"min": 2, "max": 2})
+    eventually(lambda: metric(server, "ready_replicas") == 2)
+    first, second = ([{"role": "user", "content": f"{word} " * 80}] for word in "xy")
+    engine.behave(hold=1)
+    with (
+        server.ask(name, messages=first, stream=True),
+        server.ask(name, messages=second, stream=True),
+    ):
+        engine.behave()
+    eventually(lambda: not metric(server, "running_requests"))
+
+    for chat in (second, first, second):
+        server.ask(name, messages=[*chat, {"role": "assistant", "content": "Yes."}, *HELLO])
+
+    a, b, *later = (request["pid"] for request in engine.events("requests"))
+    assert (a != b, later) == (True, [b, a, b])
+
+
 def test_an_idle_model_unloads_and_comes_back_for_a_reply_longer_than_its_idle_time(
     engine, server, release, name
 ):

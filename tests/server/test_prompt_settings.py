@@ -40,7 +40,8 @@ def test_a_sweep_makes_releases_on_one_replica_and_none_goes_live(yard, tiny, na
     releases = done.json["releases"]
     assert [(r["status"], r["live"]) for r in releases] == [("deployed", False)] * 2
     assert ["One." in rendered(yard, r["id"])["prompt"] for r in releases] == [True, False]
-    assert len(yard.engines(live)) == 1
+    launches = [yard.client.launch_plan(id) for id in (live.id, *(r["id"] for r in releases))]
+    assert len({plan.replica_set for plan in launches}) == 1
     assert yard.served_by(name) == live.id
 
 

@@ -1,11 +1,16 @@
 """An ONNX model that a user brings, over the Open Inference Protocol."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper, parser
 
 from modelyard import Client
+from modelyard.domain.telemetry import NO_TELEMETRY
 
 X = {"name": "x", "datatype": "FP32", "shape": [2, 2], "data": [[1, 2], [3, 4.5]]}
 N = {"name": "n", "datatype": "INT8", "shape": [1], "data": [-3]}
@@ -87,3 +92,14 @@ def test_a_file_that_is_no_model_fails_with_the_cause(yard, name, tmp_path):
 
     assert (release.status, release.error.code) == ("failed", "invalid_checkpoint")
     assert "ONNX Runtime cannot load model.onnx" in release.error.message
+
+
+def test_onnx_runtime_is_kept_from_making_its_telemetry_files(tmp_path):
+    program = "from modelyard.engines.onnx.session import *; open_session(Path('no.onnx'), 1)"
+    env = {k: v for k, v in os.environ.items() if k not in (*NO_TELEMETRY, "CI", "XDG_CACHE_HOME")}
+
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=env | {"HOME": str(tmp_path)}, capture_output=True
+    )
+
+    assert (b"cannot load no.onnx" in done.stderr, list(tmp_path.iterdir())) == (True, [])

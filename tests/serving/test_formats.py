@@ -97,7 +97,7 @@ def test_any_chat_is_cut_to_fit_or_refused_and_its_end_is_kept(release, turns):
         user("The end."),
     ]
 
-    prepared = release(truncate=True, max_input_tokens=200)._prepare(chat, ())
+    prepared = release(truncate=True, max_input_tokens=200)._prepare(chat, (), "")
 
     assert len(prepared.ids) <= 200
     assert prepared.messages == [SYSTEM, *chat[1 + prepared.cut_messages :]]

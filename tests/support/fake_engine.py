@@ -58,7 +58,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.begin(401, b'{"error": {"code": 401, "message": "Invalid API Key"}}')
         is_warm_up = body["prompt"] == [0]
         if not is_warm_up:
-            record("requests", body | {"traceparent": self.headers["traceparent"]})
+            about = {"traceparent": self.headers["traceparent"], "pid": os.getpid()}
+            record("requests", body | about)
         replies = [self.reply(body, index, is_warm_up) for index in range(body["n_cmpl"])]
         if not body.get("stream"):
             return self.begin(200, json.dumps([joined(list(reply)) for reply in replies]).encode())

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from modelyard.checks.stress import summarize
 from modelyard.checks.workloads import Request, Timing, together
 from modelyard.domain.checks import DEFAULT_PERCENTILE, Checks
+from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.evidence import Evidence, Verdict
 from modelyard.domain.progress import Progress
 from modelyard.domain.text import counted
@@ -52,7 +53,12 @@ async def sweep(request: Request, slots: int, seconds: float, progress: Progress
         if len(levels) >= 2 and spent + 2 * levels[-1].seconds > seconds:
             break
         progress(min(spent / seconds, 1), counted(clients, "client"))
-        levels.append(await _level(request, clients))
+        try:
+            levels.append(await _level(request, clients))
+        except ModelyardError as error:
+            if not (levels and error.is_a(Code.OVERLOADED)):
+                raise
+            break  # a full queue is where the curve ends, and no fault
         clients, spent = 2 * clients, spent + levels[-1].seconds
     return levels
 

@@ -9,7 +9,7 @@ from modelyard.cli.output import out, plain, print_rows, say, styled
 from modelyard.domain.race import Race
 from modelyard.domain.release import Release
 from modelyard.domain.tasks import GENERATING
-from modelyard.domain.text import size
+from modelyard.domain.text import counted, size
 
 
 def print_report(release: Release) -> None:
@@ -37,6 +37,8 @@ def print_report(release: Release) -> None:
     ]
     warnings = [*(release.artifact.warnings if release.artifact else [])]
     warnings += [warning for check in release.checks.values() for warning in check.warnings]
+    if release.race and (others := release.race.live_requests):
+        warnings.append(f"{counted(others, 'live request')} shared the machine with the race.")
     if release.context_note:
         warnings.append(f"The context is {release.context_note}.")
     if unmeasured or warnings:

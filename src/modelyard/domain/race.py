@@ -26,6 +26,7 @@ class Entrant(BaseModel, frozen=True):
 class Race(BaseModel, frozen=True):
     workload: Workload
     entrants: list[Entrant]  # the fastest first
+    live_requests: int = 0  # that shared the machine meanwhile
 
     @property
     def leader(self) -> Entrant | None:

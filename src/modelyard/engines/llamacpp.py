@@ -40,7 +40,7 @@ class LlamaCpp:
         return f"xllamacpp {metadata.version('xllamacpp')}"
 
     def launches(self, planned: Launch, folder: Path, slots: int | None) -> list[Launch]:
-        """One: flash attention, which it turns on itself, and a cache to each slot are fastest."""
+        """Only one. It turns flash attention on itself, and its shared cache is not safe."""
         return [planned]
 
     def command(self, launch: Launch, folder: Path) -> Command:
