@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from modelyard.domain.tasks import Task
+from modelyard.domain.tasks import GENERATING, Task
 from modelyard.engines.base import Engine
 from modelyard.engines.llamacpp import LlamaCpp
 from modelyard.engines.openvino import OpenVino
@@ -20,6 +20,6 @@ ENGINES: dict[str, Callable[[Settings], Engine]] = {
 
 def engines_for(task: Task | None) -> list[str]:
     """The last runs every artifact of the task. None is a model that generates."""
-    if task in (None, "chat", "completion"):
+    if task in (None, *GENERATING):
         return ["openvino", "llamacpp"]
     return ["python"] if task == "flow" else ["onnx"]

@@ -66,13 +66,10 @@ class RowMaker:
         """The longer of the two loses its end."""
         texts = [self._spelled(query), self._spelled(document)]
         room = self._context - self._tokenizer.num_special_tokens_to_add(True)
-        a, b = (self._encoded(text, framed=False).offsets for text in texts)
-        if is_cut := len(a) + len(b) > room:
-            shares = max(room - len(b), room // 2), max(room - len(a), room - room // 2)
-            texts = [
-                text[: tokens[share][0]] if len(tokens) > share else text
-                for text, tokens, share in zip(texts, (a, b), shares, strict=True)
-            ]
+        a, b = (len(self._encoded(text, framed=False)) for text in texts)
+        if is_cut := a + b > room:
+            shares = max(room - b, room // 2), max(room - a, room - room // 2)
+            texts = list(map(self.head, texts, shares))
         whole = self._encoded((texts[0], texts[1]))
         # A text that was cut may split anew, into a token or two more.
         row = Row(*(of[:-1][: self._context - 1] + of[-1:] for of in (whole.ids, whole.type_ids)))

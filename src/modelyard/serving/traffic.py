@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
@@ -17,6 +17,11 @@ class Traffic:
             yield
         finally:
             self.ended += 1
+
+    def counter(self) -> Callable[[], int]:
+        """Tells how many requests have been in flight at any time since now."""
+        before = self.ended
+        return lambda: self.begun - before
 
     async def lull(self, patience: float) -> bool:
         """Waits for no request to be in flight, and says whether that came."""

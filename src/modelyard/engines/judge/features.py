@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from profanity_check import predict_prob
 from tokenizers import Tokenizer
 
+from modelyard.domain.encoding import Row
 from modelyard.engines.judge import EMBEDDER_FILES
+from modelyard.engines.onnx.feed import feed
 from modelyard.engines.onnx.session import open_session
 
 _PART_TOKENS = 254  # the most that the embedder was trained on, less its two marks
@@ -19,6 +21,7 @@ class Embedder:
     def __init__(self, folder: Path, threads: int) -> None:
         graph, tokenizer = (folder / name for name in EMBEDDER_FILES)
         self._session = open_session(graph, threads)
+        self._inputs = [each.name for each in self._session.get_inputs()]
         self._tokenizer = Tokenizer.from_file(str(tokenizer))
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -32,8 +35,8 @@ class Embedder:
         return [text[start:end] for start, end in pairwise(cuts)]
 
     def embed(self, part: str) -> NDArray[np.float32]:
-        ids = np.array([self._tokenizer.encode(part).ids[: 2 * _PART_TOKENS]], np.int64)
-        given = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+        ids = self._tokenizer.encode(part).ids[: 2 * _PART_TOKENS]
+        given = feed([Row(ids, [0] * len(ids))], 0, self._inputs)
         mean = self._session.run(None, given)[0][0].mean(0)
         return np.asarray(mean / np.linalg.norm(mean))
 

@@ -40,16 +40,15 @@ async def profile(run: Run) -> str | Skipped:
 
 
 async def _measure(run: Run, launch: Launch) -> profiling.Curve:
-    traffic = run.services.traffic
     with _of_its_own(run, launch) as own:
         run.progress(0, "starting a replica")
         served = await run.services.router.open(replace(Route.to(run.release), launch=own))
-        request, before = typical_request(served, run.release.spec.samples), traffic.ended
+        request = typical_request(served, run.release.spec.samples)
+        live = run.services.traffic.counter()
         assert request
         seconds = run.release.checks.profile.seconds
         levels = await profiling.sweep(request, own.slots, seconds, run.progress)
-    live = traffic.begun - before
-    return profiling.Curve(levels=levels, live_requests=live, shared_replica=own is launch)
+    return profiling.Curve(levels=levels, live_requests=live(), shared_replica=own is launch)
 
 
 @contextmanager

@@ -27,9 +27,9 @@ async def stress(run: Run) -> str | Skipped:
 
 
 async def _measure(run: Run, request: Request) -> str:
-    traffic, before = run.services.traffic, run.services.traffic.ended
+    count_live = run.services.traffic.counter()
     evidence = await check_stress(request, run.release.checks.stress, run.progress)
-    evidence.metrics["live_requests"] = live = traffic.begun - before
+    evidence.metrics["live_requests"] = live = count_live()
     if live:
         evidence.warnings.append(f"{counted(live, 'live request')} shared the machine meanwhile.")
     await run.record(CHECK, evidence)

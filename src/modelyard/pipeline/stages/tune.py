@@ -34,10 +34,9 @@ async def tune(run: Run) -> str | Skipped:
     key = digest_of(field[0].artifact, workload, versions, machine.hardware())
     race = known = await run.recall(Race, key)
     if not race:
-        before = run.services.traffic.ended
+        live = run.services.traffic.counter()
         entrants = [*await _run_race(run, field, workload), *left_out]
-        live = run.services.traffic.begun - before
-        race = Race(workload=workload, entrants=entrants, live_requests=live)
+        race = Race(workload=workload, entrants=entrants, live_requests=live())
         if all(entrant.outcome != "failed" for entrant in race.entrants):
             await run.remember(key, race)  # a fault may pass, so its race is run again
     assert race.leader
