@@ -94,3 +94,11 @@ def test_tokens_come_by_their_odds(sampling, odds):
 
     assert drawn[ids] / 4000 == pytest.approx(np.divide(odds, sum(odds)), abs=0.025)
     assert (drawn[ids] > 0).tolist() == [odd > 0 for odd in odds]
+
+
+@pytest.mark.parametrize("temperature", [1, 1e-300])
+def test_the_smallest_repetition_penalty_still_gives_a_token(temperature):
+    sampling = Sampling(repetition_penalty=1e-300, temperature=temperature)
+    sampler = Sampler(Options(sampling), 0, prompt=[3], banned=[])
+
+    assert sampler.sample(np.ones(1000, np.float32)) == 3

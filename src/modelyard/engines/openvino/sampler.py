@@ -10,6 +10,7 @@ from modelyard.domain.generation import Options
 
 Floats = NDArray[np.float32]
 _STRIDE = 256
+_LEAST_DIVISOR = 1e-6  # a smaller one could overflow float32
 
 
 class Sampler:
@@ -41,7 +42,7 @@ class Sampler:
 
     def _penalize(self, scores: Floats, seen: Counter[int]) -> None:
         ids, counts = list(seen), np.fromiter(seen.values(), np.float32)
-        how, factor = self._how, self._how.repetition_penalty or 1
+        how, factor = self._how, max(self._how.repetition_penalty or 1, _LEAST_DIVISOR)
         scaled = np.where(scores[ids] > 0, scores[ids] / factor, scores[ids] * factor)
         scores[ids] = scaled - counts * (how.frequency_penalty or 0) - (how.presence_penalty or 0)
 
@@ -50,7 +51,7 @@ class Sampler:
         if how.top_k and 0 < how.top_k < len(scores):
             ids = np.flatnonzero(scores >= np.partition(scores, -how.top_k)[-how.top_k])
             scores = scores[ids]
-        weights = np.exp((scores - scores.max()) / max(how.temperature or 1, 1e-6))
+        weights = np.exp((scores - scores.max()) / max(how.temperature or 1, _LEAST_DIVISOR))
         least = how.min_p or 0  # the likeliest weighs 1
         if how.top_p is not None and how.top_p < 1:
             ranked = np.sort(weights)[::-1]
