@@ -5,6 +5,7 @@ The seed, from MODELYARD_TEST_SEED, fixes the faults and the users' choices, but
 
 import os
 import random
+import subprocess
 import sys
 import time
 from collections import Counter
@@ -21,7 +22,7 @@ from tests.faults.disk import Disk
 from tests.faults.users import LINES, Users
 from tests.support.batches import ended, lines_of
 from tests.support.invariants import assert_sound
-from tests.support.servers import Yard, engines_of, environment, eventually
+from tests.support.servers import UNCHECKED, Yard, engines_of, environment, eventually
 from tests.support.services import free_port
 
 # What a user may be told while it lasts. An `internal_error` is not among them.
@@ -37,7 +38,6 @@ class Victim:
         self.process = None
 
     def start(self):
-        """Whether it came up, which on a full disk it may not."""
         argv = [*self.disk.enter, sys.executable, "-m", "modelyard", "serve", "--port", self._port]
         env = environment(self.yard.home, {"MODELYARD_ACCESS_LOG": 0, "MODELYARD_UNIT_REQUESTS": 8})
         with self.log.open("a") as log:
@@ -48,7 +48,7 @@ class Victim:
                 return self.yard.http.get("/healthz", timeout=1).is_success
 
         eventually(lambda: self.process.poll() is not None or answers())
-        return self.process.poll() is None
+        assert self.process.poll() is None, self.log.read_text()[-2000:]
 
     def children(self, word):
         found = []
@@ -64,7 +64,7 @@ class Victim:
 
     def kill_server(self, chance):
         self.kill()
-        assert self.start()
+        self.start()
 
     def kill_replica(self, chance):
         self._kill_one(chance, "--port")
@@ -82,9 +82,9 @@ class Victim:
     def restart_on_a_full_disk(self, chance):
         self.disk.fill()
         self.kill()
-        is_up = self.start()
+        self.start()
         self.disk.free()
-        assert is_up or (self.process.returncode == 3 and self.start())
+        self.kill_server(chance)  # so that it has its reserve again
 
     def _kill_one(self, chance, word):
         draw = chance.random()
@@ -106,18 +106,19 @@ class Victim:
 def victim(tmp_path):
     with closing(Disk(tmp_path / "disk", 200)) as disk:
         victim = Victim(disk, tmp_path / "log")
-        assert victim.start()
+        victim.start()
         try:
             yield victim
         finally:
-            victim.process.terminate()
+            with suppress(psutil.NoSuchProcess):
+                victim.process.terminate()
             victim.process.wait()
 
 
 def stray_files(victim, checkpoint):
     home, yard = victim.disk.seen / "home", victim.yard
     store = ArtifactStore(home / "artifacts")
-    wanted = {home / name for name in ("server.lock", "server.json")}
+    wanted = {home / name for name in ("server.lock", "server.json", "reserve")}
     wanted |= {home / f"modelyard.db{end}" for end in ("", "-wal", "-shm")}
     wanted |= {store.files.fetch(file.id) for file in yard.openai.files.list()}
     wanted |= {store.uploads.fetch(sha256_of(file)) for file in checkpoint.iterdir()}
@@ -126,6 +127,19 @@ def stray_files(victim, checkpoint):
         names = ["manifest.json", *(file.name for file in store.manifest(digest).files)]
         wanted |= {store.folder(digest) / name for name in names}
     return {path for path in home.rglob("*") if path.is_file()} - wanted
+
+
+def test_gc_makes_room_on_a_full_disk_with_no_server_running(victim, tiny):
+    client = victim.yard.client
+    client.teardown(client.release(tiny(), checks=UNCHECKED).id)
+    victim.process.terminate()
+    victim.process.wait()
+    victim.disk.fill()
+
+    argv = [*victim.disk.enter, sys.executable, "-m", "modelyard", "gc"]
+    done = subprocess.run(argv, env=environment(victim.yard.home), capture_output=True, text=True)
+
+    assert done.stdout.startswith("Removed 1 artifact"), done.stderr
 
 
 @pytest.mark.timeout(3600)

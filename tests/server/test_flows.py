@@ -8,7 +8,7 @@ import pytest
 
 from modelyard import Client, ModelyardError
 from tests.support.fake_engine import FakeEngine
-from tests.support.servers import UNCHECKED, eventually, running
+from tests.support.servers import UNCHECKED, eventually, running, spawned
 
 JOINING = """
 import asyncio, os
@@ -31,6 +31,15 @@ async def flow(request, models):
     if "spy" in request:
         return {"headers": models._headers, "env": list(os.environ)}
     return await asyncio.gather(*map(ask, request["models"]))
+"""
+LATE = """
+import asyncio, os
+
+async def flow(request, models):
+    open(request["gate"], "w").close()
+    while os.path.exists(request["gate"]):
+        await asyncio.sleep(0.05)
+    return await models.chat("declared", [{"role": "user", "content": "Hi"}], max_tokens=2)
 """
 OWN_MODEL = """
 import time
@@ -142,6 +151,27 @@ def test_what_cannot_work_is_refused_at_once(text, keys, message, server, tmp_pa
 
     with pytest.raises(ModelyardError, match=message):
         server.client.release(tmp_path / "bad.py", **keys)
+
+
+def test_a_stopping_server_refuses_new_requests_and_answers_a_flows_calls(fake, tiny, tmp_path):
+    (tmp_path / "late.py").write_text(LATE)
+    env = {"MODELYARD_LLAMA_SERVER": fake.program}
+    with spawned(tmp_path / "home", env=env) as (
+        process,
+        yard,
+    ):
+        yard.client.release(tiny(), name="declared", checks=UNCHECKED)
+        yard.client.release(tmp_path / "late.py", flow={"models": ["declared"]})
+        with ThreadPoolExecutor() as pool:
+            gate = tmp_path / "gate"
+            asked = pool.submit(yard.post, "/v1/flows/late", gate=str(gate))
+            eventually(gate.exists)
+            process.terminate()
+            eventually(lambda: "is stopping" in yard.http.post("/v1/flows/late", json={}).text)
+            gate.unlink()
+
+            assert asked.result().count(" t") == 2
+        assert process.wait() == 0
 
 
 def test_only_an_admin_may_release_code(server, tmp_path):

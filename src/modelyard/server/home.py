@@ -1,16 +1,21 @@
-"""A server's hold on its home: the lock, and the first key."""
+"""A server's hold on its home: the lock, some room, and the first key."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 from sqlalchemy.orm import Session
 
+from modelyard import machine
 from modelyard.access import keys
 from modelyard.client.discovery import running_server
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.files import write_atomically
 from modelyard.settings import Settings
+
+_RESERVE_BYTES = 2_000_000
 
 
 @contextmanager
@@ -34,10 +39,21 @@ def held(settings: Settings, patience: float) -> Iterator[None]:
             "Set MODELYARD_HOME to a folder that you can write to.",
         ) from None
     try:
+        _tend_reserve(settings.home / "reserve")
         yield
     finally:
         settings.address_file.unlink(missing_ok=True)
         lock.release()
+
+
+def _tend_reserve(file: Path) -> None:
+    """Room that is given up to start on a full disk, since `gc` needs a server."""
+    free = machine.free_disk(file.parent)[1]
+    with suppress(OSError):
+        if free < _RESERVE_BYTES:
+            file.unlink(missing_ok=True)
+        elif free > 4 * _RESERVE_BYTES and not file.exists():
+            file.write_bytes(os.urandom(_RESERVE_BYTES))  # which no file system can compress
 
 
 def ensure_admin_key(session: Session, settings: Settings, *, in_file: bool) -> None:

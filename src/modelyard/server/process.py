@@ -7,6 +7,7 @@ import os
 import secrets
 import socket
 import threading
+import time
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
@@ -25,9 +26,24 @@ from modelyard.server.access_log import AccessLog
 from modelyard.server.app import create_app
 from modelyard.server.background import background
 from modelyard.server.tracing import Tracing
+from modelyard.serving.traffic import Traffic
 from modelyard.settings import DEFAULT_PORT, Settings
 
 SHUTDOWN_SECONDS = 30  # how long requests in flight may take to finish
+
+
+class _Draining(uvicorn.Server):
+    """It listens while inference drains, since a flow calls its models through this port."""
+
+    def __init__(self, config: uvicorn.Config, traffic: Traffic) -> None:
+        super().__init__(config)
+        self._traffic = traffic
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        deadline = time.monotonic() + SHUTDOWN_SECONDS
+        await self._traffic.drain(SHUTDOWN_SECONDS)
+        self.config.timeout_graceful_shutdown = max(int(deadline - time.monotonic()), 1)
+        await super().shutdown(sockets)
 
 
 class Server:
@@ -113,9 +129,8 @@ class Server:
                 server_header=False,
                 proxy_headers=False,
                 timeout_keep_alive=75,  # longer than clients keep theirs, so that they close first
-                timeout_graceful_shutdown=SHUTDOWN_SECONDS,
             )
-            server = uvicorn.Server(config)
+            server = _Draining(config, services.traffic)
             announce(settings, self.url, info, os.getpid())
             self._started.set_result(server)
             await server.serve([self._socket])

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from modelyard.domain.errors import Code, ModelyardError
+
 _WINDOW = 200
 
 
@@ -29,10 +31,13 @@ class Traffic:
     def __init__(self) -> None:
         self.begun = self.ended = 0
         self._last_end = -float("inf")
+        self._is_draining = False
         self.comparisons: defaultdict[str, Comparison] = defaultdict(Comparison)  # by canary
 
     @contextmanager
     def request(self) -> Iterator[None]:
+        if self._is_draining:
+            raise ModelyardError(Code.UNAVAILABLE, "The server is stopping.", "Try again shortly.")
         self.begun += 1
         try:
             yield
@@ -54,3 +59,7 @@ class Traffic:
         while self.begun > self.ended and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         return self.begun == self.ended
+
+    async def drain(self, patience: float) -> None:
+        self._is_draining = True
+        await self.lull(patience)
