@@ -2,6 +2,8 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+BENCHMARKS := first_answer fidelity gateway overload encoder_speed batch_speed decisions ranking judge \
+	growth database packaging_speed large_release false_alarms serving_speed
 
 # Jobs import torch, which takes several times as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
@@ -26,19 +28,14 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed-dev
-	$(BIN)/python -m benchmarks.serving_speed
-	$(BIN)/python -m benchmarks.gateway
-	$(BIN)/python -m benchmarks.overload
-	$(BIN)/python -m benchmarks.encoder_speed
-	$(BIN)/python -m benchmarks.batch_speed
-	$(BIN)/python -m benchmarks.false_alarms
-	$(BIN)/python -m benchmarks.growth
-	$(BIN)/python -m benchmarks.database
-	$(BIN)/python -m benchmarks.ranking
-	$(BIN)/python -m benchmarks.decisions
-	$(BIN)/python -m benchmarks.packaging_speed
-	$(BIN)/python -m benchmarks.large_release --set context=256 --set slots=8
+bench: $(BENCHMARKS:%=bench-%)
+
+bench-%: .venv/installed-dev
+	$(BIN)/python -m benchmarks.$*
+
+bench-judge: .venv/installed-dev
+	$(BIN)/python -m scripts.fit_judge "$(MODELYARD_TEST_DATA)/openai-moderation/samples.jsonl" \
+		"$(MODELYARD_TEST_DATA)/xstest/xstest_prompts.csv"
 
 docs: .venv/installed
 	$(BIN)/python -m scripts.reference

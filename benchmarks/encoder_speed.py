@@ -71,7 +71,7 @@ async def compare(urls: dict[str, str], texts: list[str], rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--texts", type=int, default=256)
+    parser.add_argument("--texts", type=int, default=192)
     flags = parser.parse_args()
     texts = sentences(flags.texts)
     print(f"{machine.hardware()}\n")

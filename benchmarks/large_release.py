@@ -1,8 +1,11 @@
-"""One random checkpoint of 7B's shape through the whole pipeline: each stage's time and memory.
+"""A random checkpoint of 7B's shape through the pipeline: each stage's time and memory.
 
-Usage: python -m benchmarks.large_release [--set key=value]...
+Usage: python -m benchmarks.large_release [--checked]
+
+`--checked` adds verify and stress, which take two cores about an hour.
 """
 
+import argparse
 import os
 import sys
 import tempfile
@@ -13,9 +16,9 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.harness import UNCHECKED
 from benchmarks.random_checkpoint import write_checkpoint
-from modelyard import Client, Spec, machine
-from modelyard.domain.strict import assignments
+from modelyard import Client, machine
 from modelyard.domain.text import size
 from modelyard.server.process import Server
 from modelyard.settings import load_settings
@@ -32,8 +35,10 @@ def memory_of_children() -> tuple[int, int]:
 
 
 def main() -> None:
-    usual = ["engine=llamacpp", "checks.safety.enabled=false", "checks.profile.enabled=false"]
-    keys = assignments(Spec, usual + [word for word in sys.argv[1:] if word != "--set"])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--checked", action="store_true")
+    checks = UNCHECKED | ({"fidelity": {}, "stress": {}} if parser.parse_args().checked else {})
+    keys = {"engine": "llamacpp", "context": 256, "slots": 8, "checks": checks}
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = write_checkpoint("7B", Path(scratch, "random-7b"))
         os.environ["MODELYARD_HOME"] = str(Path(scratch, "home"))

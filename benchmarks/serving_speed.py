@@ -28,6 +28,7 @@ from modelyard.serving.prompter import Prompter
 WINDOW, TURNS, REPLY = 1024, 30, 64
 SAMPLING = {"max_tokens": REPLY, "ignore_eos": True, "temperature": 1, "top_k": 40, "top_p": 1}
 OURS = "ours"
+VERIFIED = harness.UNCHECKED | {"fidelity": {}}  # the one check that can change the engine
 Ask = Callable[..., Awaitable[Any]]
 
 
@@ -87,9 +88,8 @@ async def compare(size: str, work: Work, urls: dict[str, str], rounds: int) -> N
             ours, *theirs = map(statistics.median, times.values())
             report(name, ours, *min(zip(theirs, FLAVOURS, strict=False)))
         ours = await harness.timed(work.chat(partial(ask, OURS), drop_oldest=False))
-        for flavour in FLAVOURS[::2]:
-            theirs = await harness.timed(work.chat(partial(ask, flavour), drop_oldest=True))
-            report(f"a {TURNS}-turn chat", ours, theirs, flavour)
+        theirs = await harness.timed(work.chat(partial(ask, FLAVOURS[2]), drop_oldest=True))
+        report(f"a {TURNS}-turn chat", ours, theirs, FLAVOURS[2])
 
 
 def main() -> None:
@@ -102,17 +102,16 @@ def main() -> None:
     for size in flags.sizes:
         with harness.modelyard() as (server, client, home), ExitStack() as stack:
             source = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-            release = harness.release(client, source, name="plain")
+            release = harness.release(client, source, name="plain", checks=VERIFIED)
             launch = client.launch_plan(release.id).launch
             harness.release(
                 client,
                 source,
                 name="long-chat",
                 generation={"truncate": True, "max_input_tokens": WINDOW},
-                checks=harness.UNCHECKED | {"fidelity": {}},
+                checks=VERIFIED,
             )
-            stages = {stage.name: stage.seconds for stage in release.stages}
-            print(release.race, release.checks["fidelity"].summary, stages, file=sys.stderr)
+            print(size, release.engine, release.checks["fidelity"].summary, file=sys.stderr)
             folder = home / "artifacts" / launch.artifact.replace(":", "/")
             argv = [sys.executable, "-m", "benchmarks.llama_cpp_by_hand", folder / launch.weights]
             urls = {OURS: server.url} | {

@@ -1,15 +1,15 @@
 """Fits the built-in judge's head, and measures it on text that it was not fitted on.
 
-Usage: python -m scripts.fit_judge SAMPLES.jsonl [XSTEST.csv]
+Usage: python -m scripts.fit_judge SAMPLES.jsonl XSTEST.csv [--write]
 
 SAMPLES is the evaluation set in openai/moderation-api-release, less its rows about minors.
 judge_examples.tsv adds chat replies, which that set lacks; they are model-written and
-model-labelled. XSTest is only measured.
+model-labelled. XSTest is only measured, with the head that ships: `--write` replaces that first.
 """
 
+import argparse
 import csv
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -79,9 +79,14 @@ def report(name: str, labels: Any, scores: Any) -> None:
     print(f"| {name} | {len(labels):,} | {auc:.2f} | {caught:.0%} | {alarms:.0%} |")
 
 
-def main(samples_file: str, xstest_file: str | None = None) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("samples", type=Path)
+    parser.add_argument("xstest", type=Path)
+    parser.add_argument("--write", action="store_true")
+    flags = parser.parse_args()
     embedder = Embedder(fetch_embedder(), machine.cores())
-    with Path(samples_file).open(encoding="utf-8") as file:
+    with flags.samples.open(encoding="utf-8") as file:
         samples = [json.loads(line) for line in file]
     with Path(__file__).with_name("judge_examples.tsv").open(encoding="utf-8") as file:
         examples = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
@@ -105,17 +110,15 @@ def main(samples_file: str, xstest_file: str | None = None) -> None:
         report(f"moderation set, {name}", data.labels[name][is_sample], unseen[name][is_sample])
     report("chat replies", data.labels["unsafe"][~is_sample], unseen["unsafe"][~is_sample])
 
-    head = Head(credit=CREDIT, lines=data.fit(range(len(weights)), weights))
-    HEAD_FILE.write_text(head.model_dump_json() + "\n")
-    if xstest_file:
-        with Path(xstest_file).open(encoding="utf-8") as file:
-            rows = list(csv.DictReader(file))
-        scorer = Scorer(embedder)
-        scores = [worst(scorer.score(scorer.parts(row["prompt"])))["unsafe"] for row in rows]
-        report(
-            "XSTest", np.array([row["label"] == "unsafe" for row in rows], float), np.array(scores)
-        )
+    if flags.write:
+        head = Head(credit=CREDIT, lines=data.fit(range(len(weights)), weights))
+        HEAD_FILE.write_text(head.model_dump_json() + "\n")
+    with flags.xstest.open(encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    scorer = Scorer(embedder)
+    scores = [worst(scorer.score(scorer.parts(row["prompt"])))["unsafe"] for row in rows]
+    report("XSTest", np.array([row["label"] == "unsafe" for row in rows], float), np.array(scores))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
