@@ -27,7 +27,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from modelyard.domain.progress import unreported
-from modelyard.packaging.package import convert
+from modelyard.packaging.for_gguf import convert
 from modelyard.packaging.sources.view import View
 convert(View(Path(sys.argv[1])), "q8_0", Path(sys.argv[2]), unreported)
 """

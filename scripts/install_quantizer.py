@@ -4,7 +4,7 @@ import asyncio
 import sys
 from pathlib import Path
 
-from modelyard.packaging.requantize import install_quantizer
+from modelyard.packaging.gguf.requantize import install_quantizer
 
 if __name__ == "__main__":
     asyncio.run(install_quantizer(Path(sys.argv[1])))

@@ -13,9 +13,9 @@ from modelyard.domain.work import Sampled
 from modelyard.engines.openvino.reader import Reader
 from modelyard.engines.sampler import Sampler
 from modelyard.jobs import audit
-from modelyard.jobs.dequantized import Dequantized
+from modelyard.jobs.audit.dequantized import Dequantized
+from modelyard.jobs.audit.plausibility import Examiner
 from modelyard.jobs.orders import Audit
-from modelyard.jobs.plausibility import Examiner
 from modelyard.packaging.sources.view import View
 from tests.support import checkpoints
 from tests.support.workshop import Packaged

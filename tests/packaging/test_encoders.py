@@ -150,7 +150,7 @@ def test_an_encoders_own_code_is_never_run(tmp_path):
 def test_scale_order_company_and_nan_each_fail(alone, batched, summary):
     expected = np.random.default_rng(0).normal(size=100)
 
-    evidence = outputs.judge(
+    evidence = outputs.conclude(
         outputs.compare(alone(expected), batched(expected), expected, 2, 50), FidelityCheck()
     )
 

@@ -8,7 +8,7 @@ from hypothesis.extra.numpy import arrays
 
 from modelyard import ModelyardError
 from modelyard.domain.quant import QUANTS
-from modelyard.packaging.quantize import encode
+from modelyard.packaging.gguf.quantize import encode
 from modelyard.pipeline.planning import artifact_bytes
 from tests.support import checkpoints
 from tests.support.checkpoints import edit_weights

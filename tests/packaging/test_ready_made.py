@@ -8,8 +8,8 @@ from tokenizers import Tokenizer
 
 from modelyard import ModelyardError
 from modelyard.checks.tokens import CHATS, TEXTS
+from modelyard.packaging.gguf.vocabulary import describe_vocabulary
 from modelyard.packaging.prompting import prompting_in
-from modelyard.packaging.vocabulary import describe_vocabulary
 from modelyard.serving.prompter import Prompter
 from tests.support.checkpoints import CONTEXT, VOCABULARY
 from tests.support.workshop import Packaged, surveyed

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from modelyard import ModelyardError
-from modelyard.checks.profile import Curve, Level, judge, sweep
+from modelyard.checks.profile import Curve, Level, conclude, sweep
 from modelyard.checks.workloads import Timing
 from modelyard.domain.checks import Checks
 from modelyard.domain.progress import unreported
@@ -81,7 +81,7 @@ def test_capacity_is_interpolated_and_cost_is_at_the_best_throughput(limit, clie
     curve = Curve(levels=[level(1, 1), level(2, 1.25), level(4, 2), level(8, 5)])
     checks = Checks(stress={"max_latency": limit}, profile={"hourly_price": 0.36})
 
-    evidence = judge(curve, checks)
+    evidence = conclude(curve, checks)
 
     assert evidence.metrics == pytest.approx(
         {

@@ -215,7 +215,7 @@ def test_a_case_that_keeps_busy_is_ended_at_its_limit_and_its_warnings_are_folde
 
     done = regress(suite, "--logs", tmp_path / "logs", env={"MODELYARD_LLAMA_SERVER": noisy})
 
-    assert (done.returncode, "It passed its limit of 10 s" in done.stdout) == (4, True)
+    assert (done.returncode, "It ran past its limit of 10 s" in done.stdout) == (4, True)
     assert [line for line in done.stdout.splitlines() if "slot" in line] == [
         "warning: slot 1 is slow (3,000 times)"
     ]

@@ -91,4 +91,6 @@ class Exported:
             order = Encode(original=checkpoint, encoding=self.inputs.encoding, texts=texts)
             return encode.run(order, self.place, unreported)
 
-        return outputs.judge(await outputs.measure(encoder, reference), self.spec.checks.fidelity)
+        return outputs.conclude(
+            await outputs.measure(encoder, reference), self.spec.checks.fidelity
+        )

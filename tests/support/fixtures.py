@@ -10,7 +10,7 @@ import pytest
 from filelock import FileLock
 
 from modelyard import ModelyardError
-from modelyard.packaging.requantize import install_quantizer
+from modelyard.packaging.gguf.requantize import install_quantizer
 from tests.support import checkpoints
 from tests.support.fake_engine import FakeEngine
 from tests.support.servers import UNCHECKED, running

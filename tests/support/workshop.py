@@ -77,4 +77,4 @@ class Packaged:
             figures = await fidelity.measure(
                 endpoint, self.reference, max_kl, unreported, sliding_window=window, **options
             )
-        return fidelity.judge(figures, max_kl)
+        return fidelity.conclude(figures, max_kl)

@@ -131,12 +131,10 @@ def _claim(
 
 
 def _worker_of(session: Session, offer: Offer, caller: Caller) -> WorkerRow:
-    if not (
-        row := session.scalar(select(WorkerRow).filter_by(key=caller.name, machine=offer.machine))
-    ):
-        if (
-            session.scalar(select(func.count()).where(WorkerRow.key == caller.name)) or 0
-        ) >= MOST_MACHINES:
+    own = select(WorkerRow).filter_by(key=caller.name)
+    if not (row := session.scalar(own.filter_by(machine=offer.machine))):
+        machines = session.scalar(select(func.count()).select_from(own.subquery())) or 0
+        if machines >= MOST_MACHINES:
             message = f"This key has been used on {MOST_MACHINES:,} machines."
             raise ModelyardError(Code.FORBIDDEN, message, "Ask for another key.")
         row = WorkerRow(

@@ -60,10 +60,8 @@ def settle(session: Session, unit: UnitRow) -> None:
         unit.state = "checking"
     else:
         unit.state = "waiting" if all(attempt.outcome for attempt in unit.attempts) else "running"
-    if (
-        sum(bool(attempt.worker_id and attempt.outcome) for attempt in unit.attempts)
-        >= WORKER_ATTEMPTS
-    ):
+    tried = sum(bool(attempt.worker_id and attempt.outcome) for attempt in unit.attempts)
+    if tried >= WORKER_ATTEMPTS:
         unit.portable = False
 
 

@@ -1,6 +1,6 @@
 """Fidelity: does the served model behave as the original checkpoint does?
 
-`measure` gathers figures, which can be kept. `judge` turns figures and a limit into a verdict.
+`measure` gathers figures, which can be kept. `conclude` turns figures and a limit into a verdict.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -141,7 +141,7 @@ def _fitting(endpoint: TextModel, prompts: Sequence[Prompt]) -> tuple[list[Promp
     return fitting, [f"{counted(lost, 'prompt')} did not fit the context."] * bool(lost)
 
 
-def judge(figures: Figures, max_kl: float) -> Evidence:
+def conclude(figures: Figures, max_kl: float) -> Evidence:
     short, long = figures.groups["short"], figures.groups["long"]
     kl, long_kl, nearer = short.kl, long.kl, _nearer_than_base(short)
     metrics = {

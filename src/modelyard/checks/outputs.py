@@ -71,7 +71,7 @@ def compare(
     )
 
 
-def judge(figures: OutputFigures, check: FidelityCheck) -> Evidence:
+def conclude(figures: OutputFigures, check: FidelityCheck) -> Evidence:
     if figures.problem:
         hint = "Check that the two are the same model, with the same tokenizer."
         return Evidence(verdict=Verdict.FAILED, summary=f"{figures.problem}.", hint=hint)

@@ -51,11 +51,8 @@ def with_caveats(outside: Served, evidence: Evidence) -> Evidence:
 
 
 async def _read(outside: Outside, prompt: Prompt) -> int:
-    return (
-        (await outside.complete(prompt, Options(Sampling(max_tokens=1), ignore_eos=True)))
-        .replies[0]
-        .read
-    )
+    options = Options(Sampling(max_tokens=1), ignore_eos=True)
+    return (await outside.complete(prompt, options)).replies[0].read
 
 
 async def _stated_context(outside: Outside) -> int | None:

@@ -91,7 +91,7 @@ def capacity(levels: Sequence[Level], limit: float, percentile: float) -> tuple[
     return levels[-1].clients, levels[-1].requests_per_second
 
 
-def judge(curve: Curve, checks: Checks) -> Evidence:
+def conclude(curve: Curve, checks: Checks) -> Evidence:
     best = max(curve.levels, key=lambda level: level.requests_per_second)
     metrics = {
         "requests_per_second": best.requests_per_second,

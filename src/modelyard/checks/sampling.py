@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from modelyard.checks.prompts import long_prompt
+from modelyard.checks.workloads import together
 from modelyard.domain.generation import Options, Prompt, Sampling
 from modelyard.domain.progress import Meter
 from modelyard.domain.reference import Sample
@@ -29,8 +30,8 @@ async def draw_short(
     while (missing := tokens - sum(len(d.logprobs) for d in draws)) > 0 and len(draws) < most:
         start = first + len(draws)
         numbers = range(start, start + min(endpoint.launch.slots, -(-missing // SHORT_REPLY)))
-        draws += await asyncio.gather(
-            *(_draw(endpoint, prompts[n % len(prompts)], SHORT_REPLY, n, meter) for n in numbers)
+        draws += await together(
+            _draw(endpoint, prompts[n % len(prompts)], SHORT_REPLY, n, meter) for n in numbers
         )
     return draws
 

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing
 from functools import partial
 from itertools import cycle
@@ -92,9 +92,9 @@ async def _send(served: Flow | Tensors, body: Any) -> Timing:
     return Timing(time.perf_counter() - started)
 
 
-async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+async def together(work: Iterable[Awaitable[T]]) -> list[T]:
     """As `gather`, but the first failure ends the rest."""
-    tasks = [asyncio.create_task(each) for each in work]
+    tasks = [asyncio.ensure_future(each) for each in work]
     try:
         return await asyncio.gather(*tasks)
     finally:

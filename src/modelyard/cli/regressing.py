@@ -11,7 +11,7 @@ from modelyard.cli.output import out, plain, print_json, print_rows, say, styled
 from modelyard.client.for_commands import CommandClient
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.evidence import Verdict
-from modelyard.domain.regression import EXIT_STATUS, CaseResult, Run
+from modelyard.domain.regression import EXIT_STATUS, CaseResult, Run, gravest_first
 from modelyard.domain.suites import Case
 from modelyard.files import writing
 from modelyard.regression import reports
@@ -84,7 +84,7 @@ def _if_possible(done: str, call: Callable[[CommandClient], T]) -> T | None:
 def _print(run: Run) -> None:
     """On one screen: every failure comes before any pass, and passes are what is left out."""
     out.print(Text.assemble(styled(run.outcome), "  ", Text(plain(run.headline), "bold"), "\n"))
-    cases = reports.gravest_first(run)
+    cases = gravest_first(run.cases)
     is_small = sum(len(case.checks) for case in cases) <= _MOST_ROWS
     rows = [row for case in cases for row in _rows(case, every_check=is_small)]
     print_rows(rows[:_MOST_ROWS])

@@ -90,9 +90,8 @@ def _csv_records(file: Path) -> Records:
     header = next(lines := _text_records(file), (0, ""))[1]
     if header.lower() in _COLUMNS and not any(line[0] == '"' for _, line in _text_records(file)):
         return lines  # one column, never quoted
-    if not (
-        table := record_files.csv_rows(file, lambda names: bool(set(names) & set(_COLUMNS[1:])))
-    ):
+    table = record_files.csv_rows(file, lambda names: bool(set(names) & set(_COLUMNS[1:])))
+    if not table:
         raise invalid(f"{file} has no column named prompt.", "Name one so, in a header row.")
     names, rows = table
     records = ((n, dict(zip(names, map(str.strip, row), strict=True))) for n, row in rows)

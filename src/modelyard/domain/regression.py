@@ -95,3 +95,7 @@ class Schedule(Strict):
     cron: str = Field(max_length=200)
     timezone: str = Field("UTC", max_length=100)
     next_at: datetime | None = None
+
+
+def gravest_first(cases: list[CaseResult]) -> list[CaseResult]:
+    return sorted(cases, key=lambda case: list(EXIT_STATUS).index(case.outcome))

@@ -8,9 +8,9 @@ import torch
 from modelyard.domain.encoding import Encoding
 from modelyard.domain.progress import Meter, Progress
 from modelyard.domain.reference import Encoded
-from modelyard.jobs.encoder import load_encoder, reads_token_types
 from modelyard.jobs.orders import Encode, Place
-from modelyard.jobs.score import tokenizers_in
+from modelyard.jobs.reference.encoder import load_encoder, reads_token_types
+from modelyard.jobs.reference.tokenizers import tokenizers_in
 from modelyard.packaging.sources.view import fetch
 
 # Written apart from the exported graph's, so that the two can disagree.

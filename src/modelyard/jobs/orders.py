@@ -140,17 +140,17 @@ class Audit(Order[Audited]):
     attempts: list[list[Specimen]]
 
 
-class Spell(Order[Fetched]):
+class FetchTokenizer(Order[Fetched]):
     """It leaves the checkpoint's tokenizer and prompting where `package` would."""
 
-    kind, result = "spell", Fetched
+    kind, result = "fetch_tokenizer", Fetched
 
     checkpoint: Checkpoint
 
 
 ORDERS = {
     kind.kind: kind
-    for kind in (Fetch, Package, Export, Adopt, Store, Make, Score, Encode, Audit, Spell)
+    for kind in (Fetch, Package, Export, Adopt, Store, Make, Score, Encode, Audit, FetchTokenizer)
 }
 PACKAGED = "packaged"  # the folder in the work folder that `package` fills and `store` reads
 

@@ -3,8 +3,7 @@
 from modelyard.domain.artifact import Contents
 from modelyard.domain.progress import Progress, beforehand
 from modelyard.jobs.orders import Package, Place, empty_packaged
-from modelyard.packaging import for_vllm
-from modelyard.packaging.package import adopt, convert
+from modelyard.packaging import for_gguf, for_vllm
 from modelyard.packaging.sources.view import fetch
 
 
@@ -18,7 +17,7 @@ def run(order: Package, place: Place, progress: Progress) -> Contents:
     if order.inputs.for_vllm:
         return for_vllm.convert(view, order.quant, folder, progress)
     if checkpoint.form != "gguf":
-        return convert(view, order.quant, folder, progress, order.quantizer)
+        return for_gguf.convert(view, order.quant, folder, progress, order.quantizer)
     parts = [view.folder / file.name for file in checkpoint.files]
     beside = fetch(original, place.work, store, fetching) if original else None
-    return adopt(parts, beside, folder, progress)
+    return for_gguf.adopt(parts, beside, folder, progress)

@@ -1,19 +1,17 @@
 """Ask the original checkpoint, under transformers, what it makes of the engine's replies."""
 
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from jinja2 import TemplateError
 
-from modelyard.domain.artifact import TOKENIZER
 from modelyard.domain.generation import Message
 from modelyard.domain.progress import Progress, beforehand, part_of
 from modelyard.domain.reference import Answer, Question
 from modelyard.jobs.orders import Place, Score
-from modelyard.jobs.original import Original
+from modelyard.jobs.reference.decoder import Original
+from modelyard.jobs.reference.tokenizers import tokenizers_in
 from modelyard.packaging.sources.view import View, fetch
 
 
@@ -56,18 +54,6 @@ def _score(
     if view.base:
         with original.without_adapter():
             answer.base_logprobs = original.score(question.samples, part_of(progress, middle, 1))
-
-
-def tokenizers_in(folder: Path) -> tuple[Any, Any]:
-    """transformers' classes rebuild parts of a tokenizer; the plain one follows tokenizer.json."""
-    if not (folder / TOKENIZER).exists():
-        only = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        return only, only
-    by_class = by_file = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    # Its class may be the checkpoint's own code, and only a warning needs it.
-    with suppress(Exception):
-        by_class = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    return by_class, by_file
 
 
 def _chat_ids(tokenizer: Any, chat: list[Message], template: str | None) -> list[int] | None:

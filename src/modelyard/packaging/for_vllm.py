@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from modelyard.domain.artifact import PROMPTING, TOKENIZER, Contents
+from modelyard.domain.artifact import Contents
 from modelyard.domain.checkpoint import Shape
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.layout import CONFIG, WEIGHTS
@@ -12,8 +12,8 @@ from modelyard.domain.progress import Meter, Progress
 from modelyard.files import copy
 from modelyard.folders import read_json
 from modelyard.packaging.architectures.base import OUTPUT
-from modelyard.packaging.convert import Conversion
-from modelyard.packaging.prompting import prompting_in
+from modelyard.packaging.checked_weights import CheckedWeights
+from modelyard.packaging.prompting import prompting_in, save_prompting
 from modelyard.packaging.safetensors_writer import Entry, write_safetensors
 from modelyard.packaging.sources.view import View
 from modelyard.packaging.tokenizer import tokenizer_in
@@ -37,8 +37,9 @@ _FP8 = {
 
 
 def convert(view: View, quant: str, folder: Path, progress: Progress) -> Contents:
-    conversion, config = Conversion(view), read_json(view.folder / CONFIG)
-    architecture, tensors = conversion.architecture, conversion.tensors
+    weights, config = CheckedWeights(view), read_json(view.folder / CONFIG)
+    architecture = weights.architecture
+    tensors = {weight.source: tensor for weight, tensor in weights.tensors.items()}
     if quant == "fp8" and architecture.stores_by_column:
         message = "This architecture's matrices are not of the kind that fp8 is defined for."
         raise ModelyardError(Code.UNSUPPORTED, message, "Use --quant bf16.")
@@ -77,10 +78,9 @@ def _finish(view: View, folder: Path, config: dict[str, Any], quant: str, count:
     rows = (config.get("text_config") or config).get("vocab_size") or tokenizer.get_vocab_size()
     prompting = prompting_in(view.folder, tokenizer, rows)
     ends = [tokenizer.id_to_token(id) for id in prompting.end_tokens]
-    tokenizer.save(str(folder / TOKENIZER), pretty=False)
+    save_prompting(folder, tokenizer, prompting)
     settings = {
         CONFIG: {key: value for key, value in config.items() if key != "auto_map"},
-        PROMPTING: prompting.model_dump(),
         # Of the tokenizer, vLLM needs only where a reply that keeps to a schema may end.
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",

@@ -1,11 +1,11 @@
-"""Gathering a checkpoint's chat template and end tokens from every file that may name them."""
+"""A checkpoint's chat template and end tokens, gathered from every file that may name them."""
 
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from modelyard.domain.artifact import Prompting
+from modelyard.domain.artifact import PROMPTING, TOKENIZER, Prompting
 from modelyard.domain.layout import CONFIG
 from modelyard.files import read_text
 from modelyard.folders import read_json
@@ -32,6 +32,12 @@ def prompting_in(folder: Path, tokenizer: Tokenizer, rows: int) -> Prompting:
         special_tokens=special,
         end_tokens=sorted({id for id in ends if isinstance(id, int) and 0 <= id < rows}),
     )
+
+
+def save_prompting(folder: Path, tokenizer: Tokenizer, prompting: Prompting) -> None:
+    """All that the gateway needs of an artifact to turn a request into ids."""
+    tokenizer.save(str(folder / TOKENIZER), pretty=False)
+    (folder / PROMPTING).write_text(prompting.model_dump_json(indent=2), encoding="utf-8")
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:

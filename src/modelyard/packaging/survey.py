@@ -13,10 +13,12 @@ from modelyard.domain.quant import AS_GIVEN, PREQUANTIZED
 from modelyard.domain.spec import Spec
 from modelyard.domain.text import refuse_pointer
 from modelyard.folders import looks_like_path
-from modelyard.packaging import encoders, gguf_file, ready_made, safetensors
+from modelyard.packaging import encoders, safetensors
 from modelyard.packaging.adapter import Adapter
 from modelyard.packaging.architectures import architecture_of, quantized_with
 from modelyard.packaging.flows import MAX_FLOW_BYTES, checked_flow
+from modelyard.packaging.gguf import ready_made
+from modelyard.packaging.gguf.header import read_header
 from modelyard.packaging.sources import Sources
 from modelyard.packaging.sources.base import Source
 
@@ -125,7 +127,7 @@ def _survey_gguf(source: Source, spec: Spec) -> tuple[Shape, str]:
     headers = []
     for name in source.layout.names:
         with source.open(name) as stream:
-            headers.append(gguf_file.read_header(stream, name))
+            headers.append(read_header(stream, name))
     shape = ready_made.shape_of(headers, source.location)
     quant = ready_made.quant_of(headers[0])
     if spec.quant not in (None, quant):

@@ -7,8 +7,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pro
 
 from modelyard.domain.artifact import TOKENIZER
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.packaging.gguf_file import Header
-from modelyard.packaging.splitters import splitter_named
+from modelyard.packaging.gguf.header import Header
+from modelyard.packaging.gguf.splitters import splitter_named
 
 _SPACE = "▁"
 

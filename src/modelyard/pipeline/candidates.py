@@ -19,7 +19,7 @@ from modelyard.domain.spec import Spec
 from modelyard.domain.text import size
 from modelyard.engines.llamacpp import LlamaCpp
 from modelyard.packaging import PACKAGER_VERSION
-from modelyard.packaging.requantize import find_quantizer, missing_quantizer
+from modelyard.packaging.gguf.requantize import find_quantizer, missing_quantizer
 from modelyard.packaging.sources.downloads import cache_folder
 from modelyard.packaging.sources.view import bytes_to_download
 from modelyard.pipeline import claims, planning

@@ -23,12 +23,12 @@ class Commands:
         self._limit = limit
         self._started: list[subprocess.Popen[bytes]] = []
 
-    def run(self, name: str, commands: Sequence[str]) -> CaseResult | None:
-        """The failure, if there was one. A set-up stops at it, and a clean-up goes on."""
+    def run(self, name: str, commands: Sequence[str], *, to_the_end: bool) -> CaseResult | None:
+        """The failure, if there was one."""
         log, failure = self._logs / f"{name}.commands.log", None
         for command in commands:
             failure = self._run(name, command, log) or failure
-            if failure and name == "set-up":
+            if failure and not to_the_end:
                 break
         return failure
 
@@ -59,7 +59,7 @@ class Commands:
             return CaseResult(
                 name=name,
                 outcome="hung",
-                cause=f"{shown} passed its limit of {self._limit:g} s.",
+                cause=f"{shown} ran past its limit of {self._limit:g} s.",
                 log=str(log),
             )
         cause = f"{shown} {how_it_ended(status)}. {last_line(log)}".strip()

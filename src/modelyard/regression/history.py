@@ -39,12 +39,8 @@ def listed(session: Session, suite: str | None, after: int | None, limit: int) -
 
 def newest_of_each(session: Session) -> list[Run]:
     newest = select(func.max(RunRow.id)).group_by(RunRow.suite)
-    return list(
-        map(
-            _shown,
-            session.scalars(select(RunRow).where(RunRow.id.in_(newest)).order_by(RunRow.suite)),
-        )
-    )
+    query = select(RunRow).where(RunRow.id.in_(newest)).order_by(RunRow.suite)
+    return list(map(_shown, session.scalars(query)))
 
 
 def find(session: Session, id: int) -> Run:

@@ -100,7 +100,7 @@ async def _profile(shop: Workshop, outside: Outside, spec: Spec) -> Evidence:
     levels = await profile.sweep(
         _request(outside), outside.launch.slots, spec.checks.profile.seconds, shop.progress
     )
-    return profile.judge(profile.Curve(levels=levels), spec.checks)
+    return profile.conclude(profile.Curve(levels=levels), spec.checks)
 
 
 def _request(outside: Outside) -> Request:

@@ -87,33 +87,26 @@ def plan_for_release(case: Case, client: Client, store: ArtifactStore) -> Plan:
 
 
 def _case(table: Any, number: int, folder: Path) -> Case:
-    def whole(holder: Any, key: str) -> None:
-        if isinstance(holder, dict) and isinstance(holder.get(key), str):
-            holder[key] = str(folder / Path(holder[key]).expanduser())
-
     try:
-        if isinstance(table, dict):
-            for part, key in (
-                ("", "onnx"),
-                ("", "inputs"),
-                ("fidelity", "reference"),
-                ("golden", "file"),
-                ("accuracy", "file"),
-            ):
-                whole(table.get(part) if part else table, key)
-            if isinstance(check := table.get("fidelity"), dict) and isinstance(
-                check.get("prompts"), str
-            ):
-                check["prompts"] = read_prompts(folder / check["prompts"])
-        case = parse(Case, table)
-        parse(
-            Spec,
-            {"source": "any"}
-            | {k: v for k, v in case.spec.items() if k not in ("checks", "generation")},
-        )
+        case = parse(Case, _with_files(table, folder) if isinstance(table, dict) else table)
+        # Those two may name files that the set-up has yet to make.
+        keys = {k: v for k, v in case.spec.items() if k not in ("checks", "generation")}
+        parse(Spec, {"source": "any"} | keys)
     except ModelyardError as error:
         name = table.get("name", number) if isinstance(table, dict) else number
-        raise ModelyardError(
-            error.code, f"In the case {name!s:.100}: {error.message}", error.hint
-        ) from None
+        message = f"In the case {name!s:.100}: {error.message}"
+        raise ModelyardError(error.code, message, error.hint) from None
+    return case
+
+
+def _with_files(case: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Its paths are made whole, and a file of prompts is read."""
+    fidelity = case.get("fidelity")
+    paths = [(case, "onnx"), (case, "inputs"), (fidelity, "reference")]
+    paths += [(case.get(check), "file") for check in ("golden", "accuracy")]
+    for table, key in paths:
+        if isinstance(table, dict) and isinstance(table.get(key), str):
+            table[key] = str(folder / Path(table[key]).expanduser())
+    if isinstance(fidelity, dict) and isinstance(fidelity.get("prompts"), str):
+        fidelity["prompts"] = read_prompts(folder / fidelity["prompts"])
     return case

@@ -5,20 +5,20 @@ from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from modelyard.domain.evidence import Verdict
-from modelyard.domain.regression import EXIT_STATUS, CaseResult, Run
+from modelyard.domain.regression import CaseResult, Run, gravest_first
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _MOST_WARNINGS = 4
-
-
-def gravest_first(run: Run) -> list[CaseResult]:
-    return sorted(run.cases, key=lambda case: list(EXIT_STATUS).index(case.outcome))
+_FAULTS = {Verdict.FAILED: ("failure", "regressed"), Verdict.ERROR: ("error", "machine")}
+_COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def notes(run: Run) -> list[str]:
     """What follows the cases: changes, the doctor's findings, warnings, and baselines."""
     lines = []
-    if changes := dict.fromkeys(change for case in gravest_first(run) for change in case.changes):
+    if changes := dict.fromkeys(
+        change for case in gravest_first(run.cases) for change in case.changes
+    ):
         lines.append(f"Changed since the last good run: {'; '.join(changes)}.")
     elif run.outcome == "regressed":
         lines.append("No version, hardware or artifact is known to have changed since a good run.")
@@ -56,7 +56,7 @@ def markdown(run: Run) -> str:
         "| Case | Check | Result | Detail |",
         "|---|---|---|---|",
     ]
-    for case in gravest_first(run):
+    for case in gravest_first(run.cases):
         rows: list[tuple[str, ...]] = [("", case.outcome, case.cause)] * _ended_early(case)
         rows += [(check.name, check.verdict, check.summary) for check in case.checks]
         lines += ["| " + " | ".join(map(_plain, (case.name, *row))) + " |" for row in rows]
@@ -66,51 +66,37 @@ def markdown(run: Run) -> str:
 def junit(run: Run) -> str:
     """A regression is a failure. A hang or a fault is an error, whose type says which."""
     root = Element("testsuites", name=run.suite, time=f"{run.seconds:.3f}")
-    for case in run.cases:
-        suite = SubElement(
-            root,
-            "testsuite",
-            name=case.name,
-            time=f"{case.seconds:.3f}",
-            timestamp=f"{run.started_at:%Y-%m-%dT%H:%M:%S}",
-        )
-        facts = SubElement(suite, "properties")
-        facts.extend(
-            Element("property", name=name, value=value) for name, value in case.facts.items()
-        )
-        for check in case.checks:
-            test = SubElement(
-                suite, "testcase", classname=f"{run.suite}.{case.name}", name=check.name
-            )
-            if check.verdict is Verdict.SKIPPED:
-                SubElement(test, "skipped", message=check.summary)
-            elif check.verdict in (Verdict.FAILED, Verdict.ERROR):
-                tag, kind = (
-                    ("failure", "regressed")
-                    if check.verdict is Verdict.FAILED
-                    else ("error", "machine")
-                )
-                SubElement(test, tag, type=kind, message=check.summary).text = "\n".join(
-                    case.changes
-                )
-            else:
-                SubElement(test, "system-out").text = check.summary
-        if _ended_early(case):
-            test = SubElement(suite, "testcase", classname=f"{run.suite}.{case.name}", name="run")
-            SubElement(test, "error", type=case.outcome, message=case.cause).text = case.stacks
-        for name, tag in (
-            ("tests", "testcase"),
-            ("failures", "failure"),
-            ("errors", "error"),
-            ("skipped", "skipped"),
-        ):
-            suite.set(name, str(len(list(suite.iter(tag)))))
+    root.extend(_test_suite(run, case) for case in run.cases)
     for name in ("tests", "failures", "errors"):
         root.set(name, str(sum(int(suite.attrib[name]) for suite in root)))
     indent(root)
-    return _NOT_IN_XML.sub(
-        "\ufffd", '<?xml version="1.0" encoding="utf-8"?>\n' + tostring(root, "unicode") + "\n"
-    )
+    text = _NOT_IN_XML.sub("\ufffd", tostring(root, "unicode"))
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'
+
+
+def _test_suite(run: Run, case: CaseResult) -> Element:
+    began = f"{run.started_at:%Y-%m-%dT%H:%M:%S}"
+    suite = Element("testsuite", name=case.name, time=f"{case.seconds:.3f}", timestamp=began)
+    facts = SubElement(suite, "properties")
+    facts.extend(Element("property", name=name, value=text) for name, text in case.facts.items())
+
+    def test(name: str) -> Element:
+        return SubElement(suite, "testcase", classname=f"{run.suite}.{case.name}", name=name)
+
+    for check in case.checks:
+        if check.verdict is Verdict.SKIPPED:
+            SubElement(test(check.name), "skipped", message=check.summary)
+        elif check.verdict in _FAULTS:
+            tag, kind = _FAULTS[check.verdict]
+            fault = SubElement(test(check.name), tag, type=kind, message=check.summary)
+            fault.text = "\n".join(case.changes)
+        else:
+            SubElement(test(check.name), "system-out").text = check.summary
+    if _ended_early(case):
+        SubElement(test("run"), "error", type=case.outcome, message=case.cause).text = case.stacks
+    for name, tag in _COUNTED.items():
+        suite.set(name, str(len(list(suite.iter(tag)))))
+    return suite
 
 
 def _ended_early(case: CaseResult) -> bool:

@@ -13,7 +13,8 @@ from filelock import FileLock, Timeout
 
 from modelyard.doctor import examinations, resources
 from modelyard.domain.errors import WRONG_INPUT, ModelyardError
-from modelyard.domain.regression import EXIT_STATUS, WORDS, Baseline, CaseResult, Run
+from modelyard.domain.findings import Finding
+from modelyard.domain.regression import WORDS, Baseline, CaseResult, Run, gravest_first
 from modelyard.domain.suites import Case, Suite
 from modelyard.domain.text import counted
 from modelyard.regression import baselines
@@ -43,14 +44,10 @@ class Runner:
         self._baselines = known.hardware.setdefault(self._kind, {})
         with self._alone():
             started, at = time.monotonic(), datetime.now(UTC)
-            found = examinations.of_machine(self.settings) + examinations.of_home(
-                self.settings, thorough=False
-            )
+            found = examinations.of_machine(self.settings)
+            found += examinations.of_home(self.settings, thorough=False)
             unwell = [finding for finding in found if finding.level != "ok"]
-            if short := next(
-                (f for f in unwell if f.level == "problem" and f.name.endswith(("disk", "memory"))),
-                None,
-            ):
+            if short := next(filter(_leaves_no_room, unwell), None):
                 cause = f"There is too little {short.name}: {short.summary} {short.remedy}"
                 results = [CaseResult(name="doctor", outcome="machine", cause=cause)]
             else:
@@ -60,14 +57,14 @@ class Runner:
             baselines.write(self.file, known)
         for check in (check for each in results for check in each.checks):
             check.measurement = None
-        worst = min(results, key=lambda each: list(EXIT_STATUS).index(each.outcome))
-        passed = f"{counted(len(results), 'case')} passed."
+        worst = gravest_first(results)[0]
+        headline = f"{worst.name}: {WORDS[worst.outcome]}. {worst.cause}"
+        if worst.outcome == "passed":
+            headline = f"{counted(len(results), 'case')} passed."
         return Run(
             suite=self.suite.name or "",
             outcome=worst.outcome,
-            headline=passed
-            if worst.outcome == "passed"
-            else f"{worst.name}: {WORDS[worst.outcome]}. {worst.cause}",
+            headline=headline,
             hardware=self._kind,
             started_at=at,
             seconds=round(time.monotonic() - started, 1),
@@ -82,15 +79,13 @@ class Runner:
             self.settings.home, self.file.absolute().parent, logs, self.suite.limit_seconds
         )
         try:
-            failure = commands.run("set-up", self.suite.setup)
-            results = (
-                [failure]
-                if failure
-                else [self._case(case, logs / f"{case.name}.log") for case in self.suite.case]
-            )
+            if failure := commands.run("set-up", self.suite.setup, to_the_end=False):
+                results = [failure]
+            else:
+                results = [self._case(case, logs / f"{case.name}.log") for case in self.suite.case]
         finally:
             try:
-                failure = commands.run("clean-up", self.suite.cleanup)
+                failure = commands.run("clean-up", self.suite.cleanup, to_the_end=True)
             finally:
                 commands.end()
         return [*results, failure] if failure else results
@@ -103,10 +98,8 @@ class Runner:
             self.say(f"{result.cause} Trying again.")
             time.sleep(RETRY_SECONDS * tries)
             tries += 1
-        if (
-            result.outcome == "machine"
-            and (disk := resources.disk("disk", log.parent)).level == "problem"
-        ):
+        disk = resources.disk("disk", log.parent)
+        if result.outcome == "machine" and disk.level == "problem":
             result.cause = f"The disk is full: {disk.summary} {result.cause}"
         baseline = self._baselines.get(case.name)
         result.facts = baselines.facts() | result.facts
@@ -171,3 +164,7 @@ class Runner:
         for old in sorted(folder.glob("*"))[: 1 - _KEPT_RUNS]:
             shutil.rmtree(old, ignore_errors=True)
         return folder / f"{at:%Y%m%d-%H%M%S}"
+
+
+def _leaves_no_room(finding: Finding) -> bool:
+    return finding.level == "problem" and finding.name.endswith(("disk", "memory"))

@@ -19,6 +19,7 @@ from modelyard.targets.base import how_it_ended
 from modelyard.targets.child import Child
 
 STEP = "step: "  # begins a line that is a sign of life. Other output is not.
+_START_SECONDS = 60
 
 
 def run_case(
@@ -55,21 +56,18 @@ def run_case(
         cause = dump = ""
         try:
             while not (cause or child.wait(0.1)):
-                if time.monotonic() - heard > (
-                    silence if last_step != "starting" else max(silence, 60)
-                ):
+                patience = max(silence, _START_SECONDS) if last_step == "starting" else silence
+                if time.monotonic() - heard > patience:
                     cause = f"It was silent for {silence:g} s, at: {last_step}."
                 elif time.monotonic() - started > limit:
-                    cause = f"It passed its limit of {limit:g} s, at: {last_step}."
+                    cause = f"It ran past its limit of {limit:g} s, at: {last_step}."
             if cause:
                 take(f"{cause}\n{(dump := stacks_under(child.pid, stacks))}")
         finally:
             _end(child)
-        found = (
-            CaseResult.model_validate_json(result.read_bytes())
-            if result.exists()
-            else CaseResult(name=plan.case.name)
-        )
+        found = CaseResult(name=plan.case.name)
+        if result.exists():
+            found = CaseResult.model_validate_json(result.read_bytes())
     if cause and found.outcome != "regressed":
         found.outcome, found.cause = "hung", cause
     elif not cause and child.exit_status:
@@ -83,9 +81,8 @@ def _end(child: Child) -> None:
     """Its own children are in groups of their own. They would follow it, but not at once."""
     family = []
     with suppress(psutil.Error):
-        family = (
-            psutil.Process(child.pid).children(recursive=True) if child.exit_status is None else []
-        )
+        if child.exit_status is None:
+            family = psutil.Process(child.pid).children(recursive=True)
     child.stop()
     for process in family:
         with suppress(psutil.Error):

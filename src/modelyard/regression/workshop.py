@@ -20,7 +20,7 @@ from modelyard.domain.launch import Launch, Wishes
 from modelyard.domain.progress import Progress
 from modelyard.domain.spec import Spec
 from modelyard.engines.registry import ENGINES, engines_for
-from modelyard.jobs.orders import PACKAGED, Order, Score, Spell, Store
+from modelyard.jobs.orders import PACKAGED, FetchTokenizer, Order, Score, Store
 from modelyard.packaging.sources import Sources
 from modelyard.packaging.survey import survey, survey_original
 from modelyard.pipeline import candidates, planning
@@ -117,12 +117,12 @@ class Workshop:
             figures.problems += model.misread[:1]
             unsure = "The server takes no top_k or min_p, so any filter of its own stayed on."
             figures.warnings += [unsure] * ("top_k" in model.manners.refused)
-        return fidelity.judge(figures, max_kl)
+        return fidelity.conclude(figures, max_kl)
 
     async def divergence_at(self, outside: Outside, spec: Spec, check: FidelityCheck) -> Evidence:
         assert spec.original
         original = await asyncio.to_thread(survey_original, spec.original, spec, self._sources)
-        await self.job(Spell(checkpoint=original))
+        await self.job(FetchTokenizer(checkpoint=original))
         model = await asyncio.to_thread(Transcribed.of, outside, self.work / PACKAGED)
         return await self.divergence(model, original, check)
 

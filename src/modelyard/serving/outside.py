@@ -134,9 +134,8 @@ class Outside(TextModel):
         first = None
         known, tried = self.manners.refused, []
         for dropped in (known, {*known, *_EXTRAS}, {*known, *_EXTRAS, "stream_options", "seed"}):
-            if (
-                body := {key: value for key, value in whole.items() if key not in dropped}
-            ) in tried:
+            body = {key: value for key, value in whole.items() if key not in dropped}
+            if body in tried:
                 continue
             tried.append(body)
             async with self.call(path, body) as response:

@@ -145,9 +145,8 @@ class Worker:
                 beat = Heartbeat(progress=len(saved.done) / len(work.items))
                 route = f"attempts/{work.attempt}/heartbeat"
                 with suppress(ModelyardError):  # the work goes on while the server is away
-                    if not (
-                        await asyncio.to_thread(self._post, Word, route, beat, timeout=30)
-                    ).is_wanted:
+                    word = await asyncio.to_thread(self._post, Word, route, beat, timeout=30)
+                    if not word.is_wanted:
                         return False
         return True
 
@@ -176,10 +175,8 @@ class Worker:
             try:
                 return await asyncio.to_thread(call)
             except ModelyardError as error:
-                if not (
-                    self._has_met_server
-                    and error.is_a(Code.UNREACHABLE, Code.UNAVAILABLE, Code.INTERNAL)
-                ):
+                may_pass = error.is_a(Code.UNREACHABLE, Code.UNAVAILABLE, Code.INTERNAL)
+                if not (may_pass and self._has_met_server):
                     raise
                 if delay == ASK_SECONDS:
                     self._say(f"{error.message} Trying again.")

@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as Type
 
 from modelyard import machine
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.packaging.gguf_file import Header, read_header
+from modelyard.packaging.gguf.header import Header, read_header
 
 # Left alone, OpenVINO picks bfloat16 where it can, with 8-bit activations and an 8-bit cache.
 # On AMD's Zen 4 those three together give wrong tokens, so no tuning leaves any to it.

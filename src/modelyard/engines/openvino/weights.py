@@ -10,7 +10,7 @@ import openvino.opset13 as op
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from modelyard.packaging.gguf_file import mapped, read_header
+from modelyard.packaging.gguf.header import mapped, read_header
 
 Node = Any
 Rows = NDArray[np.intp] | slice

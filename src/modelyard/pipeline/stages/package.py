@@ -7,7 +7,7 @@ from modelyard.domain.checkpoint import Inputs
 from modelyard.domain.text import size
 from modelyard.files import write_atomically
 from modelyard.jobs.orders import Adopt, Export, Make, Package
-from modelyard.packaging.requantize import find_quantizer
+from modelyard.packaging.gguf.requantize import find_quantizer
 from modelyard.pipeline import candidates
 from modelyard.pipeline.run import Run, Skipped
 from modelyard.settings import Settings

@@ -39,7 +39,7 @@ async def profile(run: Run) -> str | Skipped:
         curve = await _measure(run, launch)
         if not (curve.live_requests or curve.shared_replica):
             await run.remember(key, curve)
-    evidence = profiling.judge(curve, checks)
+    evidence = profiling.conclude(curve, checks)
     await run.record(CHECK, evidence)
     return Skipped(f"Measured before. {evidence.summary}") if known else evidence.summary
 

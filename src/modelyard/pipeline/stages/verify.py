@@ -68,7 +68,7 @@ async def _compare(run: Run, original: Checkpoint, key: str) -> tuple[Evidence, 
         order = partial(Encode, original=original, encoding=encoder.encoding)
         figures = await outputs.measure(encoder, lambda t: run.job(order(texts=t)), check.prompts)
         await run.remember(key, figures)
-    evidence = outputs.judge(figures, check)
+    evidence = outputs.conclude(figures, check)
     await _settle_candidate(run, evidence, more_bits_may_help=True)
     return evidence, figures is known
 
@@ -91,7 +91,7 @@ async def _sample(run: Run, original: Checkpoint, key: str) -> tuple[Evidence, b
         await run.remember(key, figures)
     if found := await _template_problems(run, original):
         figures = figures.model_copy(update={"problems": found})
-    evidence = fidelity.judge(figures, max_kl)
+    evidence = fidelity.conclude(figures, max_kl)
     if evidence.verdict is Verdict.FAILED and not figures.problems:
         await _try_the_next_fastest(run, evidence)
     await _settle_candidate(run, evidence, more_bits_may_help=not figures.problems)

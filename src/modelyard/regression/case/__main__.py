@@ -14,7 +14,8 @@ from modelyard.domain.regression import CaseResult
 from modelyard.files import write_atomically
 from modelyard.processes import STACKS, offer_stacks
 from modelyard.regression.case import measures
-from modelyard.regression.case.subjects import subject_of
+from modelyard.regression.case.served import served
+from modelyard.regression.case.subject import Subject
 from modelyard.regression.plans import Plan
 from modelyard.regression.supervision import STEP
 from modelyard.regression.workshop import Workshop
@@ -50,7 +51,7 @@ async def run(plan: Plan, file: Path) -> None:
     try:
         steps(0, "")
         async with Workshop.open(settings, store, file.parent / "work", steps, print) as shop:
-            subject = await subject_of(plan, shop)
+            subject = await served(plan, plan.spec, shop) if plan.spec else _graph(plan)
             result.facts = subject.facts
             for steps.check in plan.case.checks:
                 write_atomically(file, result.model_dump_json())
@@ -77,6 +78,12 @@ async def run(plan: Plan, file: Path) -> None:
             )
             result.cause = result.cause.replace(" `modelyard logs` has", " Its log has")
     write_atomically(file, result.model_dump_json())
+
+
+def _graph(plan: Plan) -> Subject:
+    from modelyard.regression.case.graphs import Graph  # only this one loads ONNX Runtime
+
+    return Graph(Path(plan.case.onnx or ""), Path(plan.case.inputs or ""))
 
 
 def _write_awaits() -> None:

@@ -11,15 +11,15 @@ from modelyard.domain.regression import CheckResult, Measurement
 from modelyard.domain.suites import Accuracy, Golden
 from modelyard.domain.text import beside
 from modelyard.record_files import invalid
-from modelyard.regression.case.judging import Judging
+from modelyard.regression.case.checking import Checking
 from modelyard.regression.case.subject import Example
 
 
-async def golden(judging: Judging, check: Golden) -> CheckResult:
-    examples = judging.subject.examples(Path(check.file), check.max_tokens)
-    outputs = await _answers(judging, examples)
+async def golden(checking: Checking, check: Golden) -> CheckResult:
+    examples = checking.subject.examples(Path(check.file), check.max_tokens)
+    outputs = await _answers(checking, examples)
     work = digest_of([each.asked for each in examples], check.max_tokens)
-    then = judging.baseline_for(work)
+    then = checking.baseline_for(work)
     given = [each.expected for each in examples]
     wanted = [
         a if a is not None else b
@@ -42,7 +42,7 @@ async def golden(judging: Judging, check: Golden) -> CheckResult:
         else f"{len(outputs)} outputs were taken."
     )
     now = Measurement(value=same / len(pairs) if pairs else 1, outputs=outputs)
-    result = judging.result(now, work, "the same", summary, has_limit=bool(pairs))
+    result = checking.result(now, work, "the same", summary, has_limit=bool(pairs))
     if now.value < check.min_share:
         where, want, got = wrong[0]
         start = max(len(commonprefix([want, got])) - 20, 0)  # noqa: RUF071
@@ -53,13 +53,13 @@ async def golden(judging: Judging, check: Golden) -> CheckResult:
     return result
 
 
-async def accuracy(judging: Judging, check: Accuracy) -> CheckResult:
-    examples = judging.subject.examples(Path(check.file), check.max_tokens)
+async def accuracy(checking: Checking, check: Accuracy) -> CheckResult:
+    examples = checking.subject.examples(Path(check.file), check.max_tokens)
     if bare := next((each for each in examples if each.expected is None), None):
         raise invalid(
             f"{check.file}, {bare.where}, has no label.", "Give each its label, expected or answer."
         )
-    outputs = await _answers(judging, examples)
+    outputs = await _answers(checking, examples)
     marks = "".join(
         "01"[_matches(got, each.expected or "", check.match)]
         for each, got in zip(examples, outputs, strict=True)
@@ -68,10 +68,10 @@ async def accuracy(judging: Judging, check: Accuracy) -> CheckResult:
         [(each.asked, each.expected) for each in examples], check.match, check.max_tokens
     )
     now = Measurement(value=marks.count("1") / len(marks), outputs=[marks])
-    then = judging.baseline_for(work)
+    then = checking.baseline_for(work)
     least = max(check.min or 0, then.value - check.max_drop if then else 0)
     summary = f"{marks.count('1')} of {len(marks)} are right: {beside(now.value, least)}"
-    result = judging.result(
+    result = checking.result(
         now,
         work,
         "right",
@@ -87,11 +87,11 @@ async def accuracy(judging: Judging, check: Accuracy) -> CheckResult:
     return result
 
 
-async def _answers(judging: Judging, examples: list[Example]) -> list[str]:
+async def _answers(checking: Checking, examples: list[Example]) -> list[str]:
     """One at a time, since an engine's arithmetic can depend on what else is in a batch."""
     outputs = []
     for number, example in enumerate(examples):
-        judging.progress(number / len(examples), example.where)
+        checking.progress(number / len(examples), example.where)
         outputs.append(await example.answer())
     return outputs
 

@@ -33,67 +33,45 @@ def read(model: TextModel | Encoder, file: Path, max_tokens: int) -> list[Exampl
 def _example(
     model: TextModel | Encoder, record: Any, file: Path, line: int, max_tokens: int
 ) -> Example:
-    where, label = f"line {line}", field(record, "label", "expected", "answer", "output")
-    expected = None if label is None else str(label)
+    label = field(record, "label", "expected", "answer", "output")
+    where, expected = f"line {line}", None if label is None else str(label)
     if isinstance(model, TextModel):
         prompt = prompt_in(record, file, line)
         return Example(where, prompt, expected, partial(_write, model, prompt, max_tokens))
     if (task := model.encoding.task) == "embed":
-        raise ModelyardError(
-            Code.UNSUPPORTED, "An embedding is not an answer.", "Check its fidelity."
-        )
+        message = "An embedding is not an answer."
+        raise ModelyardError(Code.UNSUPPORTED, message, "Check its fidelity.")
     if task == "rerank":
         query, documents = field(record, "query"), field(record, "documents")
         if not (isinstance(query, str) and isinstance(documents, list)):
-            raise BadLine(
-                file,
-                line,
-                "lacks a query or its documents",
-                "Its label is the best one's place, from 0.",
-            )
-        return Example(
-            where,
-            (query, documents),
-            expected,
-            partial(_rank, model, query, list(map(str, documents))),
-        )
+            hint = "Its label is the best one's place, from 0."
+            raise BadLine(file, line, "lacks a query or its documents", hint)
+        rank = partial(_rank, model, query, list(map(str, documents)))
+        return Example(where, (query, documents), expected, rank)
     if not isinstance(text := prompt_in(record, file, line), str):
         raise BadLine(file, line, "is a chat, and the model takes text", "Give plain text.")
     if task == "classify":
-        labels = model.encoding.labels
-        is_number = (
-            expected
-            and expected.isdecimal()
-            and expected not in labels
-            and int(expected) < len(labels)
-        )
-        return Example(
-            where,
-            text,
-            labels[int(label)] if is_number else expected,
-            partial(_classify, model, text),
-        )
+        expected = expected and _named(expected, model.encoding.labels)
+        return Example(where, text, expected, partial(_classify, model, text))
+    listed = record.get("entities") if isinstance(record, dict) else None
     try:
-        listed = record.get("entities") if isinstance(record, dict) else None
-        return Example(
-            where,
-            text,
-            None if listed is None else _spelt(listed, text),
-            partial(_tag, model, text),
-        )
+        expected = None if listed is None else _spelt(listed, text)
     except (KeyError, TypeError):
-        raise BadLine(
-            file, line, "has entities that cannot be read", "Give each a label, a start and an end."
-        ) from None
+        hint = "Give each a label, a start and an end."
+        raise BadLine(file, line, "has entities that cannot be read", hint) from None
+    return Example(where, text, expected, partial(_tag, model, text))
+
+
+def _named(label: str, labels: list[str]) -> str:
+    """A file may give a class by its number."""
+    is_number = label.isdecimal() and label not in labels and int(label) < len(labels)
+    return labels[int(label)] if is_number else label
 
 
 async def _write(model: TextModel, prompt: Prompt, max_tokens: int) -> str:
     asked = as_prompt(model, prompt) if isinstance(prompt, str) else prompt
-    return (
-        (await model.complete(asked, Options(Sampling(temperature=0, max_tokens=max_tokens))))
-        .replies[0]
-        .text
-    )
+    options = Options(Sampling(temperature=0, max_tokens=max_tokens))
+    return (await model.complete(asked, options)).replies[0].text
 
 
 async def _classify(encoder: Encoder, text: str) -> str:
@@ -101,10 +79,8 @@ async def _classify(encoder: Encoder, text: str) -> str:
 
 
 async def _rank(encoder: Encoder, query: str, documents: list[str]) -> str:
-    scores = [
-        float(each[0])
-        for each in (await encoder.score([{"role": "user", "content": query}], documents)).items
-    ]
+    scored = await encoder.score([{"role": "user", "content": query}], documents)
+    scores = [float(each[0]) for each in scored.items]
     return str(scores.index(max(scores)))
 
 

@@ -13,7 +13,6 @@ import onnx
 from modelyard import machine
 from modelyard.checks import outputs
 from modelyard.checks.workloads import Request, Timing
-from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.evidence import Evidence, Verdict
 from modelyard.domain.suites import Fidelity, Timed
 from modelyard.engines.onnx.session import cause_of, open_session
@@ -65,36 +64,16 @@ class Graph(Subject):
             raise invalid(
                 f"The model has no tensor {unknown[0]}.", f"Its outputs are: {', '.join(got):.200}."
             )
-        if not (
-            judged := {
-                name: _judge(got[name], wanted[name], check) for name in got if name in wanted
-            }
-        ):
-            raise invalid(
-                "The reference has none of the model's outputs.",
-                f"They are: {', '.join(got):.200}.",
-            )
-        name = min(
-            judged,
-            key=lambda name: (
-                judged[name].verdict is Verdict.PASSED,
-                judged[name].metrics.get("pcc", 0),
-            ),
-        )
-        evidence = judged[name]
-        inner = [each for each in makers if each in wanted and each not in got]
-        evidence.summary = f"{name}: {evidence.summary}"
+        judged = {name: _compared(got[name], wanted[name], check) for name in got if name in wanted}
+        if not judged:
+            message = "The reference has none of the model's outputs."
+            raise invalid(message, f"They are: {', '.join(got):.200}.")
+        worst = min(judged, key=lambda name: _closeness(judged[name]))
+        evidence = judged[worst]
+        evidence.summary = f"{worst}: {evidence.summary}"
+        inner = {name: wanted[name] for name in makers if name in wanted and name not in got}
         if evidence.verdict is Verdict.FAILED and inner:
-            seen = self._with_inner(graph, inner)
-            usual = check.model_copy(update={"max_error": None})
-            each = ((layer, _judge(seen[layer], wanted[layer], usual)) for layer in inner)
-            layer, found = next(
-                (pair for pair in each if pair[1].verdict is Verdict.FAILED), ("", None)
-            )
-            first = (
-                found and f"It first diverges at {layer} ({makers[layer].op_type}): {found.summary}"
-            )
-            evidence.summary += f" {first or f'None of its {len(inner)} inner tensors diverges.'}"
+            evidence.summary += " " + self._first_divergence(graph, inner, makers, check)
         return evidence
 
     def examples(self, file: Path, max_tokens: int) -> list[Example]:
@@ -105,9 +84,8 @@ class Graph(Subject):
             )
 
         async def answer(row: int) -> str:
-            first, *_ = self._run(
-                self._session, {name: a[row : row + 1] for name, a in arrays.items()}
-            ).values()
+            inputs = {name: array[row : row + 1] for name, array in arrays.items()}
+            first, *_ = self._run(self._session, inputs).values()
             return str(first.argmax())
 
         digest = sha256_of(file)
@@ -116,11 +94,17 @@ class Graph(Subject):
             for row, label in enumerate(labels)
         ]
 
-    def _with_inner(self, graph: Any, names: list[str]) -> Arrays:
-        graph.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-        return self._run(
-            open_session(self._file, machine.cores(), graph.SerializeToString()), self._inputs
-        )
+    def _first_divergence(
+        self, graph: Any, wanted: Arrays, makers: dict[str, Any], check: Fidelity
+    ) -> str:
+        graph.graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
+        session = open_session(self._file, machine.cores(), graph.SerializeToString())
+        seen = self._run(session, self._inputs)
+        usual = check.model_copy(update={"max_error": None})
+        for name in wanted:
+            if (found := _compared(seen[name], wanted[name], usual)).verdict is Verdict.FAILED:
+                return f"It first diverges at {name} ({makers[name].op_type}): {found.summary}"
+        return f"None of its {len(wanted)} inner tensors diverges."
 
     def _run(self, session: Any, inputs: Arrays) -> Arrays:
         if (needed := sorted(port.name for port in session.get_inputs())) != sorted(inputs):
@@ -129,29 +113,26 @@ class Graph(Subject):
                 "Save an array under each name, and no other.",
             )
         try:
-            return dict(
-                zip(
-                    (port.name for port in session.get_outputs()),
-                    session.run(None, inputs),
-                    strict=True,
-                )
-            )
+            arrays = session.run(None, inputs)
         except Exception as error:  # its errors have no common class
-            raise ModelyardError(
-                Code.INVALID_FILE, f"The model cannot take these inputs: {cause_of(error)}."
-            ) from None
+            message = f"The model cannot take these inputs: {cause_of(error)}."
+            raise invalid(message, "Check their shapes and types.") from None
+        return {port.name: array for port, array in zip(session.get_outputs(), arrays, strict=True)}
 
 
-def _judge(got: Any, wanted: Any, check: Fidelity) -> Evidence:
+def _closeness(evidence: Evidence) -> tuple[bool, float]:
+    return evidence.verdict is Verdict.PASSED, evidence.metrics.get("pcc", 0)
+
+
+def _compared(got: Any, wanted: Any, check: Fidelity) -> Evidence:
     ours, theirs = (np.asarray(each, np.float64) for each in (got, wanted))
     if ours.shape == theirs.shape:
         ours, theirs = ours.ravel(), theirs.ravel()
     figures = outputs.compare(ours, ours, theirs, labels=0, texts=1)  # type: ignore[arg-type]
-    if (
-        not figures.problem and not theirs.std()
-    ):  # which has no correlation, so its error alone decides
+    # A constant has no correlation, so its error alone decides.
+    if not figures.problem and not theirs.std():
         figures.pcc = 1
-    return outputs.judge(figures, check)
+    return outputs.conclude(figures, check)
 
 
 def _load(file: Path) -> Arrays:

@@ -1,11 +1,11 @@
 """A case's checks: each measures, and holds that to its own limit and to the baseline."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from statistics import median
 from typing import Any
 
+from modelyard.checks.workloads import together
 from modelyard.domain.digest import digest_of
 from modelyard.domain.evidence import Verdict
 from modelyard.domain.progress import Progress
@@ -14,7 +14,7 @@ from modelyard.domain.suites import Fidelity, Latency, Memory, Startup, Throughp
 from modelyard.domain.text import beside, size
 from modelyard.regression import timing
 from modelyard.regression.case import answers
-from modelyard.regression.case.judging import Judging
+from modelyard.regression.case.checking import Checking
 from modelyard.regression.case.sampling import sample
 from modelyard.regression.case.subject import Subject
 from modelyard.regression.plans import Plan
@@ -31,16 +31,16 @@ async def run(name: str, subject: Subject, plan: Plan, progress: Progress) -> Ch
     await subject.start()
     then = plan.baseline.checks.get(name) if plan.baseline else None
     return await _CHECKS[name](
-        Judging(name, subject, then, progress, plan.is_accepting), getattr(plan.case, name)
+        Checking(name, subject, then, progress, plan.is_accepting), getattr(plan.case, name)
     )
 
 
-async def _fidelity(judging: Judging, check: Fidelity) -> CheckResult:
-    evidence = await judging.subject.fidelity(check)
+async def _fidelity(checking: Checking, check: Fidelity) -> CheckResult:
+    evidence = await checking.subject.fidelity(check)
     unit = "KL" if "kl" in evidence.metrics else "PCC"
     value = evidence.metrics.get(unit.lower())
     return CheckResult(
-        name=judging.name,
+        name=checking.name,
         verdict=evidence.verdict,
         summary=evidence.summary,
         value=value,
@@ -49,40 +49,40 @@ async def _fidelity(judging: Judging, check: Fidelity) -> CheckResult:
     )
 
 
-async def _startup(judging: Judging, check: Startup) -> CheckResult:
+async def _startup(checking: Checking, check: Startup) -> CheckResult:
     async def once() -> float:
-        await judging.subject.stop()
+        await checking.subject.stop()
         started = time.perf_counter()
-        await judging.subject.start()
+        await checking.subject.start()
         return time.perf_counter() - started
 
-    return await _timed(judging, once, _SLOW_SAMPLES, "", check.tolerance, check.max_seconds)
+    return await _timed(checking, once, _SLOW_SAMPLES, "", check.tolerance, check.max_seconds)
 
 
-async def _latency(judging: Judging, check: Latency) -> CheckResult:
-    request = judging.subject.request(check)
+async def _latency(checking: Checking, check: Latency) -> CheckResult:
+    request = checking.subject.request(check)
     work = digest_of(check.input_tokens, check.output_tokens)
 
     async def once() -> float:
         return (await request()).seconds
 
-    return await _timed(judging, once, _SAMPLES, work, check.tolerance, check.max_seconds)
+    return await _timed(checking, once, _SAMPLES, work, check.tolerance, check.max_seconds)
 
 
-async def _throughput(judging: Judging, check: Throughput) -> CheckResult:
-    request = judging.subject.request(check)
+async def _throughput(checking: Checking, check: Throughput) -> CheckResult:
+    request = checking.subject.request(check)
     work = digest_of(check.input_tokens, check.output_tokens, check.clients)
 
     async def once() -> float:
-        timings = await asyncio.gather(*(request() for _ in range(check.clients)))
+        timings = await together(request() for _ in range(check.clients))
         return max(each.seconds for each in timings) / check.clients
 
     limit = 1 / check.min_rate if check.min_rate else None
-    return await _timed(judging, once, _SLOW_SAMPLES, work, check.tolerance, limit, as_rate=True)
+    return await _timed(checking, once, _SLOW_SAMPLES, work, check.tolerance, limit, as_rate=True)
 
 
 async def _timed(
-    judging: Judging,
+    checking: Checking,
     once: Callable[[], Awaitable[float]],
     least: int,
     work: str,
@@ -91,21 +91,21 @@ async def _timed(
     *,
     as_rate: bool = False,
 ) -> CheckResult:
-    then = judging.baseline_for(work)
+    then = checking.baseline_for(work)
     unit = "requests a second" if as_rate else "s"
 
     def compared(now: Measurement) -> timing.Comparison | None:
-        here = judging.subject.on_these_cores
+        here = checking.subject.on_these_cores
         return timing.compare(now, then, tolerance, on_these_cores=here) if then else None
 
     now, found = await sample(
-        once, least, compared, judging.progress, every_round=judging.is_accepting
+        once, least, compared, checking.progress, every_round=checking.is_accepting
     )
 
     def shown(seconds: float) -> float:
         return 1 / seconds if as_rate else seconds
 
-    result = judging.result(
+    result = checking.result(
         now,
         work,
         unit,
@@ -117,7 +117,7 @@ async def _timed(
     if then and found:
         percent = beside(round(100 * abs(found.change), 4), 100 * tolerance, 2)
         way = f"{percent}% {'more' if found.change > 0 else 'less'} time"
-        if judging.subject.on_these_cores and abs(found.machine) >= 0.05:
+        if checking.subject.on_these_cores and abs(found.machine) >= 0.05:
             way += f" once the machine's own {found.machine:+.0%} is allowed for"
         result.summary += (
             f", against {shown(then.value):.3g}: {way}, give or take {found.noise:.0%}"
@@ -130,7 +130,7 @@ async def _timed(
             result.summary = f"{result.summary}; the machine itself takes {found.machine:.0%} more"
         elif not found.is_settled:
             result.warnings.append(
-                f"The {judging.name} is too noisy to show a change under {2 * found.noise:.0%}."
+                f"The {checking.name} is too noisy to show a change under {2 * found.noise:.0%}."
             )
         result.asks_for_baseline = found.finding == "faster"
     if limit and (usual := median(now.seconds)) > limit and result.verdict is not Verdict.ERROR:
@@ -141,9 +141,9 @@ async def _timed(
     return result
 
 
-async def _memory(judging: Judging, check: Memory) -> CheckResult:
-    peak, then = judging.subject.peak_memory(), judging.baseline_for("")
-    result = judging.result(
+async def _memory(checking: Checking, check: Memory) -> CheckResult:
+    peak, then = checking.subject.peak_memory(), checking.baseline_for("")
+    result = checking.result(
         Measurement(value=peak / 1e6),
         "",
         "MB",
@@ -166,7 +166,7 @@ async def _memory(judging: Judging, check: Memory) -> CheckResult:
     return result
 
 
-_CHECKS: dict[str, Callable[[Judging, Any], Awaitable[CheckResult]]] = {
+_CHECKS: dict[str, Callable[[Checking, Any], Awaitable[CheckResult]]] = {
     "startup": _startup,
     "fidelity": _fidelity,
     "golden": answers.golden,

@@ -10,7 +10,7 @@ from modelyard.domain.release import (
     Collected,
     ServerInfo,
 )
-from modelyard.packaging.requantize import find_quantizer, install_quantizer
+from modelyard.packaging.gguf.requantize import find_quantizer, install_quantizer
 from modelyard.pipeline.collection import collect
 from modelyard.server.parameters import Admin, Anyone, Checksum, Count, Server
 

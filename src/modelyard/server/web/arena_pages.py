@@ -1,6 +1,7 @@
 """The playground, the voting page and the leaderboard."""
 
 from collections import Counter
+from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
 
@@ -42,11 +43,13 @@ async def choose_board(
     request: Request, services: Server, caller: Anyone, model: str = ""
 ) -> Response:
     """Unless told, the model with the most releases that serve."""
+    if model:
+        return go_to(f"/ui/arena/{quote(model, safe='')}")
     serving = Counter(route.model for route in (await services.router.routes(caller)).values())
     names = await services.database.read(lambda s: records.model_names(s, _CHOICES))
     if not names:
         return page(request.scope, "board", board=None)
-    return go_to(f"/ui/arena/{model if model in names else max(names, key=serving.__getitem__)}")
+    return go_to(f"/ui/arena/{max(names, key=serving.__getitem__)}")
 
 
 @router.get("/arena/{model}")

@@ -49,11 +49,8 @@ async def show_attempt(
 ) -> Response:
     def read(session: Session) -> Any:
         own = select(AttemptRow).filter_by(id=number).join(UnitRow)
-        if not (
-            row := session.scalar(
-                own.filter_by(batch_id=files.find(session, BatchRow, id, caller).id)
-            )
-        ):
+        batch = files.find(session, BatchRow, id, caller)
+        if not (row := session.scalar(own.filter_by(batch_id=batch.id))):
             raise ModelyardError(
                 Code.NOT_FOUND, "The batch has no such attempt.", "Its page lists them."
             )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from fastapi import APIRouter, Request, Response
 
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.domain.regression import CheckResult, Run
+from modelyard.domain.regression import CheckResult, Run, gravest_first
 from modelyard.regression import history, reports, schedules
 from modelyard.server.api.regression import run_now
 from modelyard.server.parameters import Admin, Number, Server
@@ -48,7 +48,7 @@ async def run(name: str, services: Server, caller: Admin) -> Response:
 async def show_run(id: Number, request: Request, services: Server) -> Response:
     run = await services.database.read(lambda session: history.find(session, id))
     return page(
-        request.scope, "run", run=run, cases=reports.gravest_first(run), notes=reports.notes(run)
+        request.scope, "run", run=run, cases=gravest_first(run.cases), notes=reports.notes(run)
     )
 
 

@@ -1,60 +1,14 @@
-"""Export an encoder to ONNX, with its pooling, as one graph from padded ids to outputs."""
+"""An encoder with its pooling, as one ONNX graph from padded ids to outputs."""
 
 import logging
 import warnings
-from pathlib import Path
 from typing import Any
 
-import onnx
 import torch
 
-from modelyard.domain.artifact import PROMPTING, TOKENIZER, Contents
-from modelyard.domain.encoding import ENCODING_FILE, Encoding, Pooling
+from modelyard.domain.encoding import Encoding, Pooling
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.domain.progress import Progress
-from modelyard.jobs.calibration import channel_peaks
-from modelyard.jobs.encoder import load_encoder, reads_token_types
-from modelyard.jobs.orders import Export, Place, empty_packaged
-from modelyard.packaging.int8 import matrix_inputs, quantize_matrices
-from modelyard.packaging.prompting import prompting_in
-from modelyard.packaging.sources.view import fetch
-from modelyard.packaging.tokenizer import tokenizer_in
-
-GRAPH, WEIGHTS = "model.onnx", "model.onnx.data"
-
-
-def run(order: Export, place: Place, progress: Progress) -> Contents:
-    folder, encoding = empty_packaged(place), order.encoding
-    view = fetch(order.checkpoint, place.work, place.open_store(), lambda *_: None)
-    progress(0.1, "loading")
-    model = load_encoder(view.folder, encoding)
-    tokenizer = tokenizer_in(view.folder)
-    progress(0.3, "exporting")
-    graph = _exported(model, encoding)
-    progress(0.8, "writing")
-    if order.quant == "int8":
-        names = matrix_inputs(graph).keys()
-        quantize_matrices(
-            graph, channel_peaks(graph, names, tokenizer, encoding.max_tokens, place.work)
-        )
-    onnx.save(graph, folder / GRAPH, save_as_external_data=True, location=WEIGHTS)
-    (folder / WEIGHTS).touch()
-    tokenizer.save(str(folder / TOKENIZER), pretty=False)
-    prompting = prompting_in(view.folder, tokenizer, tokenizer.get_vocab_size())
-    _write(folder / PROMPTING, prompting.model_dump_json(indent=2))
-    _write(folder / ENCODING_FILE, encoding.model_dump_json(indent=2))
-    stored = sum((folder / name).stat().st_size for name in (GRAPH, WEIGHTS))
-    return Contents(
-        task=encoding.task,
-        weights=GRAPH,
-        quant=order.quant,
-        bytes=stored,
-        bits_per_weight=round(8 * stored / model.num_parameters(), 2),
-    )
-
-
-def _write(file: Path, text: str) -> None:
-    file.write_text(text, encoding="utf-8")
+from modelyard.jobs.reference.encoder import reads_token_types
 
 
 class _Served(torch.nn.Module):  # type: ignore[misc]
@@ -91,7 +45,7 @@ def _pooled(how: Pooling, hidden: Any, mask: Any) -> Any:
     return (hidden * real / (count if how == "mean" else count.sqrt())).sum(1)
 
 
-def _exported(model: Any, encoding: Encoding) -> Any:
+def exported(model: Any, encoding: Encoding) -> Any:
     names = ["input_ids", "attention_mask", *["token_type_ids"] * reads_token_types(model)]
     example = tuple(torch.ones(2, 9, dtype=torch.int64) for _ in names)
     example[1][0, -2:] = 0

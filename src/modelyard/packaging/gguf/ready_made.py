@@ -7,8 +7,8 @@ import gguf
 from modelyard.domain.artifact import Prompting
 from modelyard.domain.checkpoint import Shape
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.packaging.gguf_file import Header
-from modelyard.packaging.splitters import splitter_named
+from modelyard.packaging.gguf.header import Header
+from modelyard.packaging.gguf.splitters import splitter_named
 
 _NEEDED = ("context_length", "embedding_length", "block_count")
 _NAMED_TOKENS = {

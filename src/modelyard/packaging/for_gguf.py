@@ -1,22 +1,25 @@
-"""Making an artifact's files: weights, tokenizer and the rules for prompting."""
+"""Making an artifact whose weights are a GGUF file."""
 
 from collections import Counter
 from pathlib import Path
 
+import gguf
 from tokenizers import Tokenizer
 
-from modelyard.domain.artifact import PROMPTING, TOKENIZER, Contents, Prompting
+from modelyard.domain.artifact import Contents, Prompting
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.progress import Meter, Progress, part_of
 from modelyard.domain.quant import QUANTS
 from modelyard.domain.text import counted
 from modelyard.files import copy
-from modelyard.packaging import ready_made
-from modelyard.packaging.convert import Conversion
-from modelyard.packaging.gguf_file import Header, TensorInfo, read_header
-from modelyard.packaging.prompting import prompting_in
-from modelyard.packaging.quantize import stored_bytes
-from modelyard.packaging.requantize import missing_quantizer, requantize
+from modelyard.packaging.checked_weights import CheckedWeights
+from modelyard.packaging.gguf import ready_made
+from modelyard.packaging.gguf.header import Header, TensorInfo, read_header
+from modelyard.packaging.gguf.quantize import file_type, stored_bytes, type_for
+from modelyard.packaging.gguf.requantize import missing_quantizer, requantize
+from modelyard.packaging.gguf.vocabulary import describe_vocabulary
+from modelyard.packaging.gguf.writer import Entry, write_gguf
+from modelyard.packaging.prompting import prompting_in, save_prompting
 from modelyard.packaging.sources.view import View
 from modelyard.packaging.tokenizer import tokenizer_in, tokenizer_of
 
@@ -24,15 +27,15 @@ from modelyard.packaging.tokenizer import tokenizer_in, tokenizer_of
 def convert(
     view: View, quant: str, folder: Path, progress: Progress, quantizer: str | None = None
 ) -> Contents:
-    conversion, tokenizer = Conversion(view), tokenizer_in(view.folder)
-    prompting = prompting_in(view.folder, tokenizer, conversion.architecture.vocab_size)
+    weights, tokenizer = CheckedWeights(view), tokenizer_in(view.folder)
+    prompting = prompting_in(view.folder, tokenizer, weights.architecture.vocab_size)
     file = folder / "model.gguf"
     if not QUANTS[quant].external:
-        conversion.write(file, quant, tokenizer, prompting, progress)
+        _write(weights, file, quant, tokenizer, prompting, progress)
     elif quantizer:
         whole = folder / "unquantized.gguf"
         first, second = part_of(progress, 0, 0.2), part_of(progress, 0.2, 1)
-        conversion.write(whole, conversion.lossless_quant, tokenizer, prompting, first)
+        _write(weights, whole, weights.lossless_quant, tokenizer, prompting, first)
         requantize(quantizer, whole, file, quant, second)
         whole.unlink()
     else:
@@ -59,6 +62,31 @@ def adopt(parts: list[Path], original: View | None, folder: Path, progress: Prog
     return _finish(files, ready_made.quant_of(header), tokenizer, prompting)
 
 
+def _write(
+    weights: CheckedWeights,
+    file: Path,
+    quant: str,
+    tokenizer: Tokenizer,
+    prompting: Prompting,
+    progress: Progress,
+) -> None:
+    architecture = weights.architecture
+
+    def describe(writer: gguf.GGUFWriter) -> None:
+        writer.add_file_type(file_type(quant))
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        architecture.describe(writer)
+        describe_vocabulary(writer, tokenizer, prompting, architecture.vocab_size)
+
+    named = [(name, name, tensor) for name, tensor in architecture.computed().items()]
+    named += [(w.name, w.source, w.change(tensor)) for w, tensor in weights.tensors.items()]
+    entries = [
+        Entry(name, source, tensor, type_for(name, tensor.shape, tensor.dtype, quant))
+        for name, source, tensor in named
+    ]
+    write_gguf(file, architecture.gguf_name, describe, entries, progress)
+
+
 def _require_same_vocabulary(tokenizer: Tokenizer, header: Header) -> None:
     tokens = header.fields["tokenizer.ggml.tokens"]
     same = sum(tokenizer.id_to_token(id) == token for id, token in enumerate(tokens))
@@ -76,9 +104,7 @@ def _header(file: Path) -> Header:
 
 
 def _finish(files: list[Path], quant: str, tokenizer: Tokenizer, prompting: Prompting) -> Contents:
-    folder = files[0].parent
-    tokenizer.save(str(folder / TOKENIZER), pretty=False)
-    (folder / PROMPTING).write_text(prompting.model_dump_json(indent=2), encoding="utf-8")
+    save_prompting(files[0].parent, tokenizer, prompting)
     tensors = [info for file in files for info in _header(file).tensors]
     stored = sum(stored_bytes(info.weights, info.type) for info in tensors)
     return Contents(

@@ -71,19 +71,11 @@ class Examiner:
             )
 
         recent = before[-_RECENT:]
-        ways = (
-            unfiltered,
-            warmer,
-            hot,
-            at_times(_RARELY, math.exp(hot)),  # a token is slipped in
-            at_times(_RARELY, (id in self._ends) / (len(self._ends) or 1)),  # or an end
-            at_times(0.5, math.exp(hot))
-            if len(before) < _OPENING
-            else honest,  # it only starts off wrong
-            at_times(0.5, recent.count(id) / len(recent))
-            if recent
-            else honest,  # it repeats itself
-        )
+        starts_wrong = at_times(0.5, math.exp(hot)) if len(before) < _OPENING else honest
+        repeats = at_times(0.5, recent.count(id) / len(recent)) if recent else honest
+        slips_one_in = at_times(_RARELY, math.exp(hot))
+        ends_early = at_times(_RARELY, (id in self._ends) / (len(self._ends) or 1))
+        ways = unfiltered, warmer, hot, slips_one_in, ends_early, starts_wrong, repeats
         return np.array(ways, np.float64) - honest
 
     def _as_likely(

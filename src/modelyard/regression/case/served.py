@@ -27,11 +27,7 @@ from modelyard.serving.outside import Outside
 from modelyard.serving.text_model import TextModel
 
 
-async def subject_of(plan: Plan, shop: Workshop) -> Subject:
-    if not (spec := plan.spec):
-        from modelyard.regression.case.graphs import Graph  # only this one loads ONNX Runtime
-
-        return Graph(Path(plan.case.onnx or ""), Path(plan.case.inputs or ""))
+async def served(plan: Plan, spec: Spec, shop: Workshop) -> Subject:
     release = {"release": plan.release} if plan.release else {}
     if spec.outside.model:
         outside = await probed(shop.fleet.outside(spec, os.environ.get(KEY_VARIABLE)))
@@ -94,7 +90,7 @@ class _Served(Subject):
         if isinstance(model, TextModel):
             return await shop.divergence(model, inputs.original, check, inputs.shape.sliding_window)
         order = partial(Encode, original=inputs.original, encoding=model.encoding)
-        return outputs.judge(
+        return outputs.conclude(
             await outputs.measure(model, lambda texts: shop.job(order(texts=texts)), check.prompts),
             check,
         )

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from modelyard.domain.artifact import Prompting
 from modelyard.domain.errors import Code, ModelyardError
-from modelyard.packaging.splitters import name_of_splitter
+from modelyard.packaging.gguf.splitters import name_of_splitter
 
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 

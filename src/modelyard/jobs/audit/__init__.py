@@ -12,8 +12,8 @@ from modelyard.domain.progress import Meter, Progress, beforehand
 from modelyard.domain.telemetry import NO_TELEMETRY
 from modelyard.engines.openvino.support import require_runnable
 from modelyard.engines.sampler import Floats
+from modelyard.jobs.audit.plausibility import Examiner
 from modelyard.jobs.orders import Audit, Place
-from modelyard.jobs.plausibility import Examiner
 from modelyard.storage.artifacts import read_part
 
 # From a prompt and a reply, the logits before each token of the reply.
@@ -39,7 +39,7 @@ def run(order: Audit, place: Place, progress: Progress) -> Audited:
 def _reader(order: Audit, file: Path, longest: int, place: Place, progress: Progress) -> Reader:
     """Our OpenVINO graph where that runs the file, since it starts and reads far faster."""
     if order.manifest.for_vllm:
-        from modelyard.jobs.dequantized import AsStored
+        from modelyard.jobs.audit.dequantized import AsStored
 
         return AsStored(file.parent, order.manifest.quant).read
     try:
@@ -48,7 +48,7 @@ def _reader(order: Audit, file: Path, longest: int, place: Place, progress: Prog
         if not order.original:
             message = "Only llama.cpp reads this file, and it cannot score what it did not write."
             raise ModelyardError(Code.UNSUPPORTED, message, "Release it with --original.") from None
-        from modelyard.jobs.dequantized import Dequantized
+        from modelyard.jobs.audit.dequantized import Dequantized
         from modelyard.packaging.sources.view import fetch
 
         view = fetch(order.original, place.work, place.open_store(), beforehand(progress))

@@ -1,4 +1,4 @@
-"""What one check has to hand."""
+"""What one of a case's checks has to hand."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from modelyard.regression.case.subject import Subject
 
 
 @dataclass(frozen=True)
-class Judging:
+class Checking:
     name: str
     subject: Subject
     baseline: Measurement | None

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.text import refuse_pointer
-from modelyard.packaging.quantize import stored_bytes
+from modelyard.packaging.gguf.quantize import stored_bytes
 from modelyard.packaging.safetensors import cut_short
 
 _STRING, _ARRAY = 8, 9

@@ -19,10 +19,10 @@ from modelyard.domain.layout import CONFIG
 from modelyard.engines.sampler import Floats
 from modelyard.extras import require_extra
 from modelyard.folders import read_json
-from modelyard.jobs.original import load_decoder, swap_while_running
+from modelyard.jobs.reference.decoder import load_decoder, swap_while_running
 from modelyard.packaging.architectures import architecture_of
 from modelyard.packaging.architectures.base import Weight
-from modelyard.packaging.gguf_file import mapped, read_header
+from modelyard.packaging.gguf.header import mapped, read_header
 from modelyard.packaging.sources.view import View
 from modelyard.packaging.weights import bare
 

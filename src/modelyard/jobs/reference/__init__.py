@@ -1,0 +1,1 @@
+"""Originals under transformers, which artifacts are held to. No job of its own."""

@@ -1,0 +1,1 @@
+"""The GGUF format: its header, its types, its vocabulary, and writing it."""
