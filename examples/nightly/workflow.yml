@@ -19,7 +19,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - name: Run the suite
-        run: modelyard regress nightly.toml --junit junit.xml --markdown summary.md --logs logs
+        run: modelyard regress nightly.toml --strict --junit junit.xml --markdown summary.md --logs logs
       - name: Show the summary
         if: ${{ always() && hashFiles('summary.md') != '' }}
         run: cat summary.md >> "$GITHUB_STEP_SUMMARY"

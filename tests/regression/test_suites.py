@@ -54,6 +54,34 @@ def test_a_broken_layer_is_named_first_with_what_changed_in_every_report(regress
 
 
 @pytest.mark.slow
+def test_golden_outputs_are_held_through_a_new_line_and_new_hardware(regress, tmp_path):
+    said = {"content": "before"}
+    reply = {"choices": [{"index": 0, "message": said, "finish_reason": "stop"}]}
+    (prompts := tmp_path / "prompts.txt").write_text("One\nTwo\n")
+    with mock_server(lambda request: (200, reply)) as (url, _):
+        suite = f'[[case]]\nname = "a"\nurl = "{url}/v1"\nmodel = "m"\ngolden.file = "prompts.txt"'
+        regress(suite, "--accept")
+        file = tmp_path / "nightly.baselines.json"
+        (kept,) = json.loads(file.read_text())["hardware"].values()
+        file.write_text(json.dumps({"hardware": {"another kind": kept}}))
+        prompts.write_text("New\nTwo\nOne\n")
+        lacking = regress(suite, "--strict")
+        said["content"] = "after"
+        changed = regress(suite, "--junit", tmp_path / "new" / "junit.xml")
+
+    assert (lacking.returncode, "no baseline for all of its golden" in lacking.stdout) == (2, True)
+    assert (changed.returncode, "2 of 2 outputs changed" in changed.stdout) == (1, True)
+    failure = ElementTree.parse(tmp_path / "new" / "junit.xml").find("*/testcase/failure")
+    assert re.findall(r"At line (\d)", failure.text) == ["2", "3"]
+
+
+def test_a_missing_file_is_told_before_any_work(regress):
+    done = regress('[[case]]\nname = "a"\nsource = "./model"\ngolden = {file = "nowhere.txt"}')
+
+    assert (done.returncode, bool(re.search("no file at .*nowhere.txt", done.stdout))) == (2, True)
+
+
+@pytest.mark.slow
 def test_a_checkpoint_is_held_to_its_accepted_baseline(regress, tmp_path):
     checkpoints.write("llama", tmp_path / "model", peaked=True)
     (tmp_path / "prompts.txt").write_text("Hello\nWhy?\n")
@@ -84,7 +112,7 @@ def test_a_checkpoint_is_held_to_its_accepted_baseline(regress, tmp_path):
 
     assert done.returncode == 1
     assert (
-        "golden: 1 of 2 outputs are the same. At line 2, 'What it used to say' became"
+        "golden: 1 of 2 outputs changed. At line 2, 'What it used to say' became"
         in done.stdout.splitlines()[0]
     )
     assert re.search(

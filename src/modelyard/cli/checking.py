@@ -53,6 +53,9 @@ def regress(
         list[str] | None, Option("--case", metavar="NAME", help="Only this case. May be repeated.")
     ] = None,
     accept: Annotated[bool, Option("--accept", help="Make what it measures the baseline.")] = False,
+    strict: Annotated[
+        bool, Option("--strict", help="Exit 2 if a check lacks its baseline.")
+    ] = False,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
     markdown: Annotated[
         Path | None, Option(metavar="FILE", help="Write Markdown, for a CI summary.")
@@ -65,9 +68,10 @@ def regress(
     """Run a suite. It exits 1 if a model regressed, 3 for the machine, and 4 if a case hung."""
     from modelyard.cli import regressing
 
+    outputs = {"junit": junit, "markdown": markdown}
     raise Exit(
         regressing.regress(
-            suite, cases, accept, {"junit": junit, "markdown": markdown}, logs, as_json
+            suite, cases, outputs, logs, accept=accept, strict=strict, as_json=as_json
         )
     )
 

@@ -1,6 +1,7 @@
 """What `regress` does. It has a server only while it asks for a release, or tells of its run."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,15 +23,17 @@ from modelyard.storage.stores import store_of
 
 T = TypeVar("T")
 
-_MOST_ROWS = 16
+_MOST_ROWS, _MOST_DIFFERENCES = 16, 3
 
 
 def regress(
     file: Path,
     only: list[str] | None,
-    accept: bool,
     outputs: Mapping[str, Path | None],
     logs: Path | None,
+    *,
+    accept: bool,
+    strict: bool,
     as_json: bool,
 ) -> int:
     settings, suite = load_settings(), read_suite(file)
@@ -40,10 +43,10 @@ def regress(
             Code.NOT_FOUND, f"{file} has no case {unknown[0]}.", f"It has: {', '.join(names):.300}."
         )
     for path in filter(None, outputs.values()):
-        if path.is_dir() or not path.absolute().parent.is_dir():
-            raise ModelyardError(
-                Code.INVALID_FILE, f"Cannot write {path}.", "Name a file in a folder that exists."
-            )
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir() or not path.parent.is_dir():
+            raise ModelyardError(Code.INVALID_FILE, f"Cannot write {path}.", "Name another file.")
     suite = suite.model_copy(
         update={"case": [case for case in suite.case if case.name in (only or names)]}
     )
@@ -61,7 +64,7 @@ def regress(
             return plan, None if plan.launch else connection.client.api_key
 
     last_good = _if_possible("read", lambda client: client.last_good(name)) or {}
-    run = Runner(settings, file, suite, planned, last_good, tell, accept).run(logs)
+    run = Runner(settings, file, suite, planned, last_good, tell, accept, strict).run(logs)
     run = _if_possible("written", lambda client: client.record_run(run)) or run
     print_json(run) if as_json else _print(run)
     for kind, output in outputs.items():
@@ -104,6 +107,8 @@ def _rows(case: CaseResult, *, every_check: bool) -> list[tuple[str, Text, str]]
         c for c in case.checks if every_check or c.verdict in (Verdict.FAILED, Verdict.SKIPPED)
     ]
     lines = dict.fromkeys([*filter(None, [case.cause]), *(f"{c.name}: {c.summary}" for c in shown)])
+    further = [each for check in shown for each in reports.further_differences(check)]
+    lines |= dict.fromkeys(further[:_MOST_DIFFERENCES])
     first, *rest = [f"{line:.160}" for line in lines] or [", ".join(c.name for c in case.checks)]
     tries = f" (try {case.tries})" * (case.tries > 1)
     return [

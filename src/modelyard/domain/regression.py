@@ -37,6 +37,7 @@ class Measurement(BaseModel, allow_inf_nan=False):
     seconds: list[float] = []
     yardstick: list[float] = []  # the machine's own time at a fixed task, beside each
     outputs: list[str] = []
+    asked: list[str] = []  # for golden outputs, a digest of each one's prompt
 
 
 class Baseline(BaseModel):
@@ -49,6 +50,16 @@ class Baselines(BaseModel):
     format: Literal[1] = 1
     hardware: dict[str, dict[str, Baseline]] = {}  # by kind, and then by case
 
+    def for_case(self, name: str, kind: str) -> Baseline | None:
+        """On new hardware, answers are still held to the newest that were accepted anywhere."""
+        if own := self.hardware.get(kind, {}).get(name):
+            return own
+        if not (others := [cases[name] for cases in self.hardware.values() if name in cases]):
+            return None
+        newest = max(others, key=lambda baseline: baseline.accepted_at)
+        answers = {check: kept for check, kept in newest.checks.items() if kept.outputs}
+        return newest.model_copy(update={"checks": answers})
+
 
 class CheckResult(BaseModel, allow_inf_nan=False):
     name: str
@@ -58,8 +69,14 @@ class CheckResult(BaseModel, allow_inf_nan=False):
     unit: str = ""
     baseline: float | None = None
     asks_for_baseline: bool = False
+    differences: list[str] = []  # the first hundred answers that are not as they should be
     warnings: list[str] = []
     measurement: Measurement | None = None  # only until a baseline could be made of it
+
+    @property
+    def lacks_baseline(self) -> bool:
+        """For all that it measured, or for a part."""
+        return self.asks_for_baseline and self.baseline is None
 
 
 class CaseResult(BaseModel, allow_inf_nan=False):

@@ -8,15 +8,8 @@ from modelyard.domain.checks import FidelityCheck
 from modelyard.domain.names import Name, RefText, base_url
 from modelyard.domain.strict import Strict
 
-CHECKS = (
-    "startup",
-    "fidelity",
-    "golden",
-    "accuracy",
-    "latency",
-    "throughput",
-    "memory",
-)  # as they run
+# In the order that they run.
+CHECKS = ("startup", "fidelity", "golden", "accuracy", "latency", "throughput", "memory")
 
 _Commands = Annotated[
     list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
@@ -117,29 +110,25 @@ class Case(Strict):
 
     @model_validator(mode="after")
     def _can_be_run(self) -> Self:
-        reference = self.fidelity and self.fidelity.reference
+        url, onnx = bool(self.url), bool(self.onnx)
+        subjects = sum(map(bool, (self.release, self.source, url, onnx)))
+        needs_reference = onnx and bool(self.fidelity)
+        has_reference = bool(self.fidelity and self.fidelity.reference)
+        lacks_original = self.fidelity and "original" not in self.spec
         rules = {
-            "It takes one of release, source, url and onnx": sum(
-                map(bool, (self.release, self.source, self.url, self.onnx))
-            )
-            == 1,
+            "It takes one of release, source, url and onnx": subjects == 1,
             f"It needs a check to run: one or more of {', '.join(CHECKS)}": self.checks,
-            "A url needs a model, and nothing else takes one": bool(self.url) == bool(self.model),
-            "Only a url takes a key_variable": self.url or not self.key_variable,
-            "Only a source or a url takes a spec": self.source or self.url or not self.spec,
-            "An onnx file needs inputs, and nothing else takes them": bool(self.onnx)
-            == bool(self.inputs),
-            "The fidelity of an onnx file needs a reference, and no other takes one": bool(
-                self.onnx and self.fidelity
-            )
-            == bool(reference),
-            "An onnx file is held to a reference, and not to golden outputs": not (
-                self.onnx and self.golden
+            "A url needs a model, and nothing else takes one": url == bool(self.model),
+            "Only a url takes a key_variable": url or not self.key_variable,
+            "Only a source or a url takes a spec": self.source or url or not self.spec,
+            "An onnx file needs inputs, and nothing else takes them": onnx == bool(self.inputs),
+            "The fidelity of an onnx file needs a reference, and no other takes one": (
+                needs_reference == has_reference
             ),
-            "The fidelity of a url needs spec.original": not (self.url and self.fidelity)
-            or "original" in self.spec,
+            "An onnx file is held to a reference, not golden outputs": not (onnx and self.golden),
+            "The fidelity of a url needs spec.original": not (url and lacks_original),
             "Start-up and memory cannot be seen at a url": not (
-                self.url and (self.startup or self.memory)
+                url and (self.startup or self.memory)
             ),
         }
         if broken := next((rule for rule, holds in rules.items() if not holds), None):

@@ -37,6 +37,9 @@ async def check_server(
             "There is a limit on KL divergence, and no original.",
             "Give --original.",
         )
+    possible = [name for name in _CHECKS if name != "fidelity" or spec.original]
+    if not any(getattr(spec.checks, name).enabled for name in possible):
+        raise ModelyardError(Code.INVALID_SPEC, "That leaves nothing to check.", "Turn a check on.")
     found, report = dict[str, Evidence](), progress_of("reach")
     with tempfile.TemporaryDirectory() as scratch:
         folders = ArtifactStore(Path(scratch)), Path(scratch, "work")

@@ -19,6 +19,7 @@ from modelyard.domain.strict import parse
 from modelyard.domain.suites import Case, Suite
 from modelyard.domain.tasks import GENERATING
 from modelyard.files import read_toml
+from modelyard.record_files import invalid
 from modelyard.storage.artifacts import ArtifactStore
 
 KEY_VARIABLE = "CASE_API_KEY"  # which hands a case the key of its server
@@ -46,8 +47,15 @@ def read_suite(file: Path) -> Suite:
     return parse(Suite, {"name": name_for(file.stem)} | table)
 
 
+def require_files(case: Case) -> None:
+    """Before any work, and only once the set-up has run, since that may be what makes them."""
+    named = case.onnx, case.inputs, case.fidelity and case.fidelity.reference
+    for file in (*named, *(check.file for check in (case.golden, case.accuracy) if check)):
+        if file and not Path(file).is_file():
+            raise invalid(f"There is no file at {file}.", "Paths count from the suite's folder.")
+
+
 def plan_for(case: Case, folder: Path) -> Plan:
-    """Only once the set-up has run, since that may be what makes its files."""
     if not (source := case.source or case.url):
         return Plan(case=case)
     if case.key_variable and case.key_variable not in os.environ:
@@ -66,7 +74,8 @@ def plan_for_release(case: Case, client: Client, store: ArtifactStore) -> Plan:
     spec = Spec.model_validate(release.spec)
     if release.task in ("flow", "tensor", None):
         message = f"{release.id} is not a model that generates, or an encoder."
-        raise ModelyardError(Code.UNSUPPORTED, message, "For an ONNX file, use `onnx`.")
+        hint = "Name the models that a flow calls; for an ONNX file, use `onnx`."
+        raise ModelyardError(Code.UNSUPPORTED, message, hint)
     is_here = release.artifact and store.manifest(release.artifact.digest)
     is_runnable = is_here and release.engine != OUTSIDE and spec.generation.best_of == 1
     planned = client.launch_plan(release.id) if is_runnable else None

@@ -5,7 +5,7 @@ from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from modelyard.domain.evidence import Verdict
-from modelyard.domain.regression import CaseResult, Run, gravest_first
+from modelyard.domain.regression import CaseResult, CheckResult, Run, gravest_first
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _MOST_WARNINGS = 4
@@ -32,19 +32,21 @@ def notes(run: Run) -> list[str]:
     asking = [
         (case.name, check) for case in run.cases for check in case.checks if check.asks_for_baseline
     ]
-    if better := [f"{name} {check.name}" for name, check in asking if check.baseline is not None]:
+    if better := [f"{name} {check.name}" for name, check in asking if not check.lacks_baseline]:
         lines.append(
             f"Much better than the baseline: {', '.join(better):.200}. If so, run with --accept."
         )
-    if bare := dict.fromkeys(name for name, check in asking if check.baseline is None):
-        lines.append(
-            f"No baseline on this kind of hardware for: {', '.join(bare):.200}. Run with --accept."
-        )
+    if bare := dict.fromkeys(name for name, check in asking if check.lacks_baseline):
+        lines.append(f"A baseline is lacking for: {', '.join(bare):.200}. Run with --accept here.")
     if run.accepted:
         lines.append(
             f"Accepted as the baseline for {run.hardware}: {', '.join(run.accepted):.200}."
         )
     return lines
+
+
+def further_differences(check: CheckResult) -> list[str]:
+    return [each for each in check.differences if each not in check.summary]
 
 
 def markdown(run: Run) -> str:
@@ -58,13 +60,15 @@ def markdown(run: Run) -> str:
     ]
     for case in gravest_first(run.cases):
         rows: list[tuple[str, ...]] = [("", case.outcome, case.cause)] * _ended_early(case)
-        rows += [(check.name, check.verdict, check.summary) for check in case.checks]
+        for check in case.checks:
+            rows.append((check.name, check.verdict, check.summary))
+            rows += [("", "", difference) for difference in further_differences(check)]
         lines += ["| " + " | ".join(map(_plain, (case.name, *row))) + " |" for row in rows]
     return "\n".join([*lines, "", *(f"- {_plain(note)}" for note in notes(run)), ""])
 
 
 def junit(run: Run) -> str:
-    """A regression is a failure. A hang or a fault is an error, whose type says which."""
+    """A regression is a failure, a hang or a fault an error, and what is only measured a skip."""
     root = Element("testsuites", name=run.suite, time=f"{run.seconds:.3f}")
     root.extend(_test_suite(run, case) for case in run.cases)
     for name in ("tests", "failures", "errors"):
@@ -84,12 +88,12 @@ def _test_suite(run: Run, case: CaseResult) -> Element:
         return SubElement(suite, "testcase", classname=f"{run.suite}.{case.name}", name=name)
 
     for check in case.checks:
-        if check.verdict is Verdict.SKIPPED:
+        if check.verdict is Verdict.SKIPPED or check.verdict is Verdict.MEASURED:
             SubElement(test(check.name), "skipped", message=check.summary)
         elif check.verdict in _FAULTS:
             tag, kind = _FAULTS[check.verdict]
             fault = SubElement(test(check.name), tag, type=kind, message=check.summary)
-            fault.text = "\n".join(case.changes)
+            fault.text = "\n".join([*check.differences, *case.changes])
         else:
             SubElement(test(check.name), "system-out").text = check.summary
     if _ended_early(case):

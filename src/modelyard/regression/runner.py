@@ -20,7 +20,7 @@ from modelyard.domain.text import counted
 from modelyard.regression import baselines
 from modelyard.regression.commands import Commands
 from modelyard.regression.logs import folded_warnings
-from modelyard.regression.plans import Plan, plan_for
+from modelyard.regression.plans import Plan, plan_for, require_files
 from modelyard.regression.supervision import run_case
 from modelyard.settings import Settings
 
@@ -37,16 +37,15 @@ class Runner:
     last_good: Mapping[str, dict[str, str]]  # each case's facts when it last passed
     say: Callable[[str], None]
     is_accepting: bool = False
+    is_strict: bool = False  # a check that lacks its baseline is then a fault of the suite
 
     def run(self, logs: Path | None = None) -> Run:
-        known = baselines.read(self.file)
-        self._kind = baselines.kind_of_hardware()
-        self._baselines = known.hardware.setdefault(self._kind, {})
+        self._known, self._kind = baselines.read(self.file), baselines.kind_of_hardware()
         with self._alone():
             started, at = time.monotonic(), datetime.now(UTC)
             found = examinations.of_machine(self.settings)
             found += examinations.of_home(self.settings, thorough=False)
-            unwell = [finding for finding in found if finding.level != "ok"]
+            unwell = [finding for finding in found if self._is_hindered_by(finding)]
             if short := next(filter(_leaves_no_room, unwell), None):
                 cause = f"There is too little {short.name}: {short.summary} {short.remedy}"
                 results = [CaseResult(name="doctor", outcome="machine", cause=cause)]
@@ -54,13 +53,15 @@ class Runner:
                 results = self._between_commands(logs or self._new_logs(at))
         accepted = [each.name for each in results if self.is_accepting and self._accept(each, at)]
         if accepted:
-            baselines.write(self.file, known)
+            baselines.write(self.file, self._known)
         for check in (check for each in results for check in each.checks):
             check.measurement = None
         worst = gravest_first(results)[0]
         headline = f"{worst.name}: {WORDS[worst.outcome]}. {worst.cause}"
         if worst.outcome == "passed":
-            headline = f"{counted(len(results), 'case')} passed."
+            headline = f"{counted(len(results), 'case')} passed"
+            bare = sum(check.lacks_baseline for each in results for check in each.checks)
+            headline += f", with no baseline for {counted(bare, 'check')}." if bare else "."
         return Run(
             suite=self.suite.name or "",
             outcome=worst.outcome,
@@ -72,6 +73,10 @@ class Runner:
             cases=results,
             accepted=accepted,
         )
+
+    def _is_hindered_by(self, finding: Finding) -> bool:
+        is_timed = any(case.startup or case.latency or case.throughput for case in self.suite.case)
+        return finding.level != "ok" and (is_timed or finding.name != "cores")
 
     def _between_commands(self, logs: Path) -> list[CaseResult]:
         logs.mkdir(parents=True, exist_ok=True)
@@ -101,7 +106,11 @@ class Runner:
         disk = resources.disk("disk", log.parent)
         if result.outcome == "machine" and disk.level == "problem":
             result.cause = f"The disk is full: {disk.summary} {result.cause}"
-        baseline = self._baselines.get(case.name)
+        baseline = self._known.for_case(case.name, self._kind)
+        bare = [check.name for check in result.checks if check.lacks_baseline]
+        if self.is_strict and bare and result.outcome == "passed":
+            result.outcome = "invalid"
+            result.cause = f"There is no baseline for all of its {' and '.join(bare)}."
         result.facts = baselines.facts() | result.facts
         result.changes = baselines.changes(
             self.last_good.get(case.name) or (baseline.facts if baseline else {}), result.facts
@@ -114,13 +123,16 @@ class Runner:
 
     def _try(self, case: Case, log: Path) -> CaseResult:
         try:
+            require_files(case)
             if case.release:
                 plan, key = self.plan_for_release(case)
             else:
                 plan = plan_for(case, self.file.absolute().parent)
                 key = os.environ.get(case.key_variable or "")
             plan.is_accepting = self.is_accepting
-            plan.baseline = None if self.is_accepting else self._baselines.get(case.name)
+            plan.baseline = (
+                None if self.is_accepting else self._known.for_case(case.name, self._kind)
+            )
             limits = (
                 case.silence_seconds or self.suite.silence_seconds,
                 case.limit_seconds or self.suite.limit_seconds,
@@ -139,7 +151,7 @@ class Runner:
         """Never one that missed a limit of its own."""
         if result.outcome == "passed":
             checks = {check.name: check.measurement for check in result.checks if check.measurement}
-            self._baselines[result.name] = Baseline(
+            self._known.hardware.setdefault(self._kind, {})[result.name] = Baseline(
                 accepted_at=at, facts=result.facts, checks=checks
             )
         return result.outcome == "passed"

@@ -59,6 +59,7 @@ async def run(plan: Plan, file: Path) -> None:
                 result.checks.append(check := await measures.run(steps.check, subject, plan, steps))
                 print(
                     f"{check.name}: {check.summary}",
+                    *check.differences,
                     *(f"Warning: {each}" for each in check.warnings),
                     sep="\n",
                 )

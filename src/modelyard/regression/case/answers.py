@@ -9,55 +9,53 @@ from modelyard.domain.digest import digest_of
 from modelyard.domain.evidence import Verdict
 from modelyard.domain.regression import CheckResult, Measurement
 from modelyard.domain.suites import Accuracy, Golden
-from modelyard.domain.text import beside
+from modelyard.domain.text import beside, counted
 from modelyard.record_files import invalid
 from modelyard.regression.case.checking import Checking
 from modelyard.regression.case.subject import Example
 
+_MOST_DIFFERENCES = 100
+
 
 async def golden(checking: Checking, check: Golden) -> CheckResult:
+    """A baseline's outputs are known by their prompts, so a line can be added or moved."""
     examples = checking.subject.examples(Path(check.file), check.max_tokens)
     outputs = await _answers(checking, examples)
-    work = digest_of([each.asked for each in examples], check.max_tokens)
-    then = checking.baseline_for(work)
-    given = [each.expected for each in examples]
-    wanted = [
-        a if a is not None else b
-        for a, b in zip(given, then.outputs if then else given, strict=True)
-    ]
-    pairs = [
-        (e.where, want, got)
-        for e, want, got in zip(examples, wanted, outputs, strict=True)
-        if want is not None
-    ]
-    wrong = [
-        (where, want.strip(), got.strip())
-        for where, want, got in pairs
-        if want.strip() != got.strip()
-    ]
-    same = len(pairs) - len(wrong)
-    summary = (
-        f"{same} of {len(pairs)} outputs are the same."
-        if pairs
-        else f"{len(outputs)} outputs were taken."
-    )
-    now = Measurement(value=same / len(pairs) if pairs else 1, outputs=outputs)
-    result = checking.result(now, work, "the same", summary, has_limit=bool(pairs))
-    if now.value < check.min_share:
-        where, want, got = wrong[0]
-        start = max(len(commonprefix([want, got])) - 20, 0)  # noqa: RUF071
-        result.verdict = Verdict.FAILED
-        result.summary += (
-            f" At {where}, {want[start : start + 60]!r} became {got[start : start + 60]!r}."
-        )
+    asked = [digest_of(each.asked)[:12] for each in examples]
+    then = checking.baseline_for(work := digest_of(check.max_tokens))
+    accepted = dict(zip(then.asked, then.outputs, strict=False)) if then else {}
+    compared, changed = 0, []
+    for example, key, got in zip(examples, asked, outputs, strict=True):
+        wanted = accepted.get(key) if example.expected is None else example.expected
+        compared += wanted is not None
+        if wanted is not None and wanted.strip() != got.strip():
+            changed.append(_change(example, wanted.strip(), got.strip()))
+    now = Measurement(value=1 - len(changed) / (compared or 1), outputs=outputs, asked=asked)
+    summary = f"{len(changed)} of {counted(compared, 'output')} changed." * bool(compared)
+    if new := len(examples) - compared:
+        summary = f"{summary} {counted(new, 'output')} had nothing to be compared with.".strip()
+    result = checking.result(now, work, "the same", summary, has_limit=bool(compared))
+    result.differences = changed[:_MOST_DIFFERENCES]
+    if new:
+        result.baseline, result.asks_for_baseline = None, not checking.is_accepting
+    if not compared:
+        result.verdict, result.value = Verdict.MEASURED, None
+    elif now.value < check.min_share - 1e-9:
+        result.verdict, result.summary = Verdict.FAILED, f"{summary} {changed[0]}"
     return result
+
+
+def _change(example: Example, wanted: str, got: str) -> str:
+    start = max(len(commonprefix([wanted, got])) - 20, 0)  # noqa: RUF071
+    before, after = (text[start : start + 60] for text in (wanted, got))
+    return f"At {example.where}, {before!r} became {after!r}."
 
 
 async def accuracy(checking: Checking, check: Accuracy) -> CheckResult:
     examples = checking.subject.examples(Path(check.file), check.max_tokens)
     if bare := next((each for each in examples if each.expected is None), None):
         raise invalid(
-            f"{check.file}, {bare.where}, has no label.", "Give each its label, expected or answer."
+            f"{check.file}, {bare.where}, has no label.", "Give each a field or column named label."
         )
     outputs = await _answers(checking, examples)
     marks = "".join(
@@ -79,11 +77,14 @@ async def accuracy(checking: Checking, check: Accuracy) -> CheckResult:
         has_limit=bool(check.min),
     )
     if now.value < least - 1e-9:
-        lost = [n for n, mark in enumerate(marks) if mark == "0"]
-        first = next((n for n in lost if then and then.outputs[0][n] == "1"), lost[0])
+        wrong = [n for n, mark in enumerate(marks) if mark == "0"]
+        lost = [n for n in wrong if then and then.outputs[0][n] == "1"]
+        result.differences = [
+            f"At {examples[n].where}, it said {outputs[n]!r:.60} for {examples[n].expected!r:.60}."
+            for n in (lost or wrong)[:_MOST_DIFFERENCES]
+        ]
         result.verdict = Verdict.FAILED
-        where, _, expected, _ = examples[first]
-        result.summary += f" At {where}, it said {outputs[first]!r:.60} for {expected!r:.60}."
+        result.summary += f" {result.differences[0]}"
     return result
 
 

@@ -32,7 +32,7 @@ class Checking:
             unit=unit,
             baseline=then.value if then else None,
             asks_for_baseline=not (then or has_limit or self.is_accepting),
-            warnings=[f"The {self.name} baseline was taken on other work, and is not used."]
+            warnings=[f"The {self.name} baseline is not used: its file or settings have changed."]
             * bool(self.baseline and not then),
             measurement=now,
         )

@@ -25,8 +25,6 @@ Arrays = dict[str, Any]
 
 class Graph(Subject):
     def __init__(self, file: Path, inputs: Path) -> None:
-        if not file.is_file():
-            raise invalid(f"There is no file at {file}.", "Check the path.")
         self._file, self._inputs = file, _load(inputs)
         weights = sorted(file.parent.glob(f"{file.name}?data"))
         self.facts = {

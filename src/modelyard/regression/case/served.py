@@ -38,6 +38,9 @@ async def served(plan: Plan, spec: Spec, shop: Workshop) -> Subject:
         (plan.inputs, plan.launch) if plan.inputs and plan.launch else await shop.package(spec)
     )
     facts = release | {
+        "source": spec.source.rpartition("/")[2]
+        if Path(spec.source).is_absolute()
+        else spec.source,
         "artifact": launch.artifact[:19],
         "engine": Entrant(engine=launch.engine, tuning=launch.tuning).name,
         "engine's version": shop.fleet.engine(launch).version(),

@@ -48,7 +48,12 @@ async def run(name: str, services: Server, caller: Admin) -> Response:
 async def show_run(id: Number, request: Request, services: Server) -> Response:
     run = await services.database.read(lambda session: history.find(session, id))
     return page(
-        request.scope, "run", run=run, cases=gravest_first(run.cases), notes=reports.notes(run)
+        request.scope,
+        "run",
+        run=run,
+        cases=gravest_first(run.cases),
+        notes=reports.notes(run),
+        further=reports.further_differences,
     )
 
 
@@ -63,7 +68,9 @@ def _trends(runs: list[Run]) -> Iterator[charts.Lines]:
         drawn = [charts.Line("measured", [check.value for _, check in points])]
         if any(baselines := [check.baseline for _, check in points]):
             drawn.append(charts.Line("baseline", baselines))
-        days = [f"{run.started_at:%m-%d}" for run, _ in points]
-        yield charts.lines(
-            f"{case_name}: {check_name}", days, drawn, note=f"{points[-1][1].unit}, on {hardware}"
-        )
+        is_one_day = points[0][0].started_at.date() == points[-1][0].started_at.date()
+        times = [run.started_at.strftime("%H:%M" if is_one_day else "%m-%d") for run, _ in points]
+        unit = points[-1][1].unit
+        measure = f"the share that is {unit}" if check_name in ("golden", "accuracy") else unit
+        note = f"{measure}, on {hardware}; times in UTC"
+        yield charts.lines(f"{case_name}: {check_name}", times, drawn, note=note)
