@@ -30,6 +30,9 @@ async def flow(request, models):
         raise ValueError("no thanks")
     if "spy" in request:
         return {"headers": models._headers, "env": list(os.environ)}
+    if "say" in request:
+        print(request["say"])
+        await models.embed(request["models"][0], ["Hi"])
     return await asyncio.gather(*map(ask, request["models"]))
 """
 LATE = """
@@ -111,7 +114,17 @@ def test_a_refusal_is_a_400_and_a_bug_names_its_line(server):
 
     assert (refused.status_code, "no thanks" in refused.text) == (400, True)
     assert (broken.status_code, broken.json()["error"]["code"]) == (500, "flow_failed")
-    assert "joining.py, line 21, raised KeyError: 'models'" in broken.text
+    assert "joining.py, line 24, raised KeyError: 'models'" in broken.text
+    assert eventually(
+        lambda: any("line 24, in flow" in x.text for x in server.client.logs("joining"))
+    )
+
+
+def test_an_undeclared_model_is_named_as_that_and_what_a_flow_prints_is_in_its_log(server):
+    failed = server.http.post("/v1/flows/joining", json={"say": "Here I am", "models": ["other"]})
+
+    assert "other is not among the flow.models of joining:v1" in failed.text
+    assert eventually(lambda: "Here I am" in [line.text for line in server.client.logs("joining")])
 
 
 def test_a_function_over_a_list_is_warmed_up_and_batched(server, tmp_path):
@@ -134,13 +147,17 @@ def test_a_flow_that_cannot_start_fails_its_release_with_the_line(server, tmp_pa
     release = server.client.release(tmp_path / "own.py", name="unwarmed", samples=[{"y": 1}])
 
     assert "own.py, line 10, raised KeyError" in release.error.message
+    assert release.error.as_error().exit_status == 1
 
 
 @pytest.mark.parametrize(
     ("text", "keys", "message"),
     [
         ("def flow(", {}, "not valid Python"),
-        ("def flow(request, models): pass", {}, "async def flow"),
+        ("def flow(request, models): pass", {}, "`flow` is not async"),
+        ("def flows(request, models): pass", {}, "async def flow"),
+        (LATE, {}, "line 8, calls 'declared', and flow.models in the spec has none"),
+        (LATE, {"flow": {"models": ["other"]}}, "in the spec has other"),
         (OWN_MODEL, {"flow": {"models": ["nobody"]}}, "Release that first"),
         (OWN_MODEL, {"flow": {"models": ["joining"]}}, "whose task is flow"),
         (OWN_MODEL, {"checks": {"stress": {"max_latency": 1}}}, "no request to time"),

@@ -11,6 +11,7 @@ class Code(Enum):
     """Every error code, as (name on the wire, HTTP status, exit status)."""
 
     CHECK_FAILED = "check_failed", 422, CHECK_FAILED
+    FLOW_FAILED = "flow_failed", 500, CHECK_FAILED
 
     INVALID_REQUEST = "invalid_request", 400, WRONG_INPUT
     INVALID_SPEC = "invalid_spec", 400, WRONG_INPUT
@@ -31,7 +32,6 @@ class Code(Enum):
     OVERLOADED = "overloaded", 429, MACHINE_FAILED
     RATE_LIMITED = "rate_limit_exceeded", 429, MACHINE_FAILED
     CLIENT_LEFT = "client_left", 499, MACHINE_FAILED
-    FLOW_FAILED = "flow_failed", 500, MACHINE_FAILED
     INTERNAL = "internal_error", 500, MACHINE_FAILED
     JOB_FAILED = "job_failed", 500, MACHINE_FAILED
     CANCELLED = "cancelled", 500, MACHINE_FAILED

@@ -1,8 +1,10 @@
 """Text as people save it and as people read it."""
 
 import codecs
+import difflib
 import json
 import tomllib
+from collections.abc import Iterable
 from typing import Any
 
 from modelyard.domain.errors import Code, ModelyardError
@@ -104,3 +106,9 @@ def beside(value: float, limit: float, digits: int = 3) -> str:
     while digits < 17 and value != limit and f"{value:.{digits}g}" == f"{limit:.{digits}g}":
         digits += 1
     return f"{value:,.0f}" if 10**digits <= abs(value) < 1e15 else f"{value:.{digits}g}"
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """With a space after it; or nothing, if none is near."""
+    near = difflib.get_close_matches(name[:120], [each for each in known if each != name], n=1)
+    return f"Did you mean {near[0]}? " if near else ""

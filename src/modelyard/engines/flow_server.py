@@ -7,6 +7,7 @@ import json
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from io import TextIOWrapper
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from modelyard.domain.errors import Code, ModelyardError
 from modelyard.engines.batcher import Batcher, measured
 from modelyard.engines.batching import Cost
 from modelyard.engines.connection import new_session
+from modelyard.engines.predictor import FLOW_FAULT
 from modelyard.engines.replica_server import Predict, serve_predictions
 
 _TRIAL_BATCH, _LARGEST_BATCH = 8, 64
@@ -27,11 +29,17 @@ _PASSED_ON = (Code.OVERLOADED, Code.UNAVAILABLE, Code.INVALID_REQUEST, Code.CONT
 
 
 async def start(file: Path, threads: int) -> Predict:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # what it prints goes to its release's log
     try:
         module = _imported(file)
         answer = _joining(module.flow) if _is_joining(module) else _batched(module.predict, file)
+    except ImportError as error:
+        sys.exit(
+            f"{FLOW_FAULT}{_told(error, file)} A flow is one file, in the server's environment."
+        )
     except Exception as error:
-        sys.exit(f"error: {_told(error, file)}")
+        sys.exit(FLOW_FAULT + _told(error, file))
 
     async def predict(body: Any, headers: Mapping[str, str]) -> Any:
         try:
@@ -100,6 +108,12 @@ def _for_the_caller(error: BaseException, file: Path) -> ModelyardError:
         return error
     if type(error) is ValueError:
         return ModelyardError(Code.INVALID_REQUEST, f"The flow refused the request: {error!s:.500}")
+    # Not its message, which may quote the request.
+    print(
+        f"A request raised {type(error).__name__}:",
+        *traceback.format_tb(error.__traceback__)[1:],
+        sep="\n",
+    )
     return ModelyardError(
         Code.FLOW_FAILED, _told(error, file), "Check the request, or mend the flow."
     )

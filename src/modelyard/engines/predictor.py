@@ -8,6 +8,8 @@ from modelyard.domain.launch import Command, Launch, Opener, Site, Wishes
 from modelyard.engines.connection import Connection
 from modelyard.settings import Settings
 
+FLOW_FAULT = "The flow cannot start: "  # begins the last words of one whose own code failed
+
 
 class Predictor:
     """A replica of one. It listens only once it is warm."""

@@ -16,7 +16,7 @@ from modelyard.folders import looks_like_path
 from modelyard.packaging import encoders, safetensors
 from modelyard.packaging.adapter import Adapter
 from modelyard.packaging.architectures import architecture_of, quantized_with
-from modelyard.packaging.flows import MAX_FLOW_BYTES, checked_flow
+from modelyard.packaging.flows import MAX_FLOW_BYTES, checked_flow, require_declared
 from modelyard.packaging.gguf import ready_made
 from modelyard.packaging.gguf.header import read_header
 from modelyard.packaging.sources import Sources
@@ -106,7 +106,8 @@ def _survey_file(source: Source, spec: Spec, sources: Sources) -> Inputs:
         raise ModelyardError(Code.FORBIDDEN, message, "Ask an admin to release it.")
     with source.open(name) as stream:
         if form == "flow":
-            checked_flow(stream.read(MAX_FLOW_BYTES + 1), name)
+            text = checked_flow(stream.read(MAX_FLOW_BYTES + 1), name)
+            require_declared(text, name, spec.flow.models)
         else:
             refuse_pointer(stream.read(64), name)
     return Inputs(

@@ -13,7 +13,7 @@ from modelyard.domain.launch import Address, Command, Launch
 from modelyard.domain.room import Room
 from modelyard.domain.spec import Replicas
 from modelyard.engines.base import Replica
-from modelyard.engines.predictor import Predictor
+from modelyard.engines.predictor import FLOW_FAULT, Predictor
 from modelyard.serving.member import Member, warmed_up
 from modelyard.serving.scaling import Demand, together, wanted_count
 from modelyard.serving.slots import Slots
@@ -157,6 +157,8 @@ class Pool:
             await self._host.bring(self.launch)
             self._has_files, self._last_ready = True, time.monotonic()
         state = await self._target.poll_replicas(self.launch.replica_set)
+        if self.launch.engine == "python":  # a flow's own words; an engine's are mostly noise
+            self._news.extend(state.output)
         for death in state.deaths:
             self._note_death(death)
         if state.obstacle not in ("", self._obstacle):
@@ -242,6 +244,8 @@ class Pool:
             return None
         if self._watcher.done():
             return _stopped()
+        if self._deaths and (last := self._deaths[-1].splitlines()[-1]).startswith(FLOW_FAULT):
+            return ModelyardError(Code.FLOW_FAILED, last, "Mend it, and release it again.")
         if len(self._deaths) >= _DEATHS_TO_GIVE_UP:
             how, *lines = self._deaths[-1].splitlines()
             cause = next((line for line in lines if "error" in line.lower()), "".join(lines[-1:]))

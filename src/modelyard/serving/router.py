@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -20,6 +20,7 @@ from modelyard.domain.names import Ref
 from modelyard.domain.spec import Spec
 from modelyard.domain.status import ACTIVE
 from modelyard.domain.tasks import GENERATING, ROUTES, Task
+from modelyard.domain.text import did_you_mean
 from modelyard.serving.encoder import Encoder
 from modelyard.serving.fleet import Fleet
 from modelyard.serving.flow import Flow, Lend
@@ -80,12 +81,12 @@ class Router:
         route = (await self._routes.get()).get(name)
         if route and route.is_held and route.is_open_to(caller):
             route = await self._after_swap(name)
-        if not route or not route.is_open_to(caller):
-            what = "is not serving" if Ref.parse(name).version else "has no live release"
-            raise ModelyardError(
-                Code.MODEL_NOT_FOUND, f"{name} {what}.", "/v1/models lists what can be called."
-            )
-        return route
+        if route and route.is_open_to(caller):
+            return route
+        if not caller.may_call(Ref.parse(name).model) and caller.is_lent:
+            message = f"{name} is not among the flow.models of {caller.name}."
+            raise ModelyardError(Code.MODEL_NOT_FOUND, message, "List it in the flow's spec.")
+        raise not_serving(name, await self.routes(caller))
 
     async def served(self, route: Route, kind: Callable[..., S], task: Task | None = None) -> S:
         """Opened once, however many ask at the same moment."""
@@ -134,6 +135,14 @@ class Router:
                 raise ModelyardError(Code.UNAVAILABLE, message, "Try again shortly.")
             await asyncio.sleep(0.1)
         return route
+
+
+def not_serving(name: str, routes: Collection[str]) -> ModelyardError:
+    what = "is not serving" if ":" in name else "has no live release"
+    models = {each.partition(":")[0] for each in routes}
+    near = "" if (model := name.partition(":")[0]) in models else did_you_mean(model, models)
+    hint = f"{near}/v1/models lists what can be called, and `modelyard list` every release."
+    return ModelyardError(Code.MODEL_NOT_FOUND, f"{name:.120} {what}.", hint)
 
 
 def load_routes(session: Session) -> dict[str, Route]:

@@ -19,6 +19,7 @@ class SetState:
     deaths: list[str] = field(default_factory=list)  # why replicas ended, since it was last polled
     obstacle: str = ""  # what keeps one from starting
     count: int | None = None  # that was last asked for, where others may have asked
+    output: list[str] = field(default_factory=list)  # the last of it, where a target reads it
 
 
 class Target(Protocol):

@@ -41,7 +41,7 @@ class LocalTarget:
     ) -> None:
         """With a `socket_file`, its one replica at a time listens there and not on a port.
 
-        `echo` is given every line that a replica writes.
+        `echo` is given every line that a replica writes, in place of its set's state.
         """
         self._how = _How(mark_of(settings.home) if settings else {}, socket_file, echo)
         self._cards = Cards(settings.room.cards if settings else ())
@@ -67,7 +67,7 @@ class LocalTarget:
         replicas = self._sets.setdefault(name, _Set())
         while len(replicas.running) < count:
             claim = self._cards.take(command)
-            replicas.running.append(_Replica(command, claim, replicas.deaths, self._how))
+            replicas.running.append(_Replica(command, claim, replicas, self._how))
         await replicas.shrink(count, self._cards)
 
     async def poll_replicas(self, name: str) -> SetState:
@@ -75,6 +75,7 @@ class LocalTarget:
         return SetState(
             [address for replica in replicas.running if (address := replica.address)],
             [replicas.deaths.popleft() for _ in range(len(replicas.deaths))],
+            output=[replicas.output.popleft() for _ in range(len(replicas.output))],
         )
 
     async def restart_replica(self, name: str, address: Address) -> None:
@@ -102,6 +103,7 @@ class LocalTarget:
 class _Set:
     running: list["_Replica"] = field(default_factory=list)
     deaths: deque[str] = field(default_factory=lambda: deque(maxlen=20))
+    output: deque[str] = field(default_factory=lambda: deque(maxlen=100))
 
     async def shrink(self, count: int, cards: Cards) -> None:
         self.running, surplus = self.running[:count], self.running[count:]
@@ -113,10 +115,11 @@ class _Set:
 class _Replica:
     """Keeps one replica running. Each start has a new port and a new key."""
 
-    def __init__(self, command: Command, claim: Claim, deaths: deque[str], how: _How) -> None:
+    def __init__(self, command: Command, claim: Claim, own: _Set, how: _How) -> None:
         self.claim = claim
         self.address: Address | None = None
-        self._command, self._deaths, self._how = command, deaths, how
+        self._command, self._deaths, self._how = command, own.deaths, how
+        self._echo = how.echo or own.output.append
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._supervise, daemon=True)
         self._thread.start()
@@ -147,7 +150,7 @@ class _Replica:
         env = {name: key if text == "{key}" else text for name, text in self._command.env.items()}
         # An engine needs no credentials, and takes its settings from the launch alone.
         kept = _environment("MODELYARD_", "HF_", "HUGGING", "AWS_", "PG", "LLAMA_", "VLLM_API")
-        child = Child(argv, kept | self._how.mark | env | self.claim.env, self._how.echo)
+        child = Child(argv, kept | self._how.mark | env | self.claim.env, self._echo)
         self.address = Address(f"http://127.0.0.1:{port}", key)
         while not child.wait(0.05) and self.address and not self._stopping.is_set():
             pass

@@ -10,7 +10,7 @@ from modelyard.serving.endpoint import Endpoint
 from modelyard.serving.protocol import generating
 from modelyard.serving.protocol.replies import Json, truncation
 from modelyard.serving.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
-from modelyard.serving.router import Route
+from modelyard.serving.router import Route, not_serving
 from modelyard.serving.text_model import TextModel
 
 router = APIRouter(prefix="/v1")
@@ -60,11 +60,9 @@ async def list_callable_models(request: Request) -> Json:
 
 @router.get("/models/{name}")
 async def show_callable_model(name: str, request: Request) -> Json:
-    if route := (await services_of(request).router.routes(request.user)).get(name):
-        return _model(name, route)
-    raise ModelyardError(
-        Code.MODEL_NOT_FOUND, f"{name:.120} is not serving.", "/v1/models lists what can be called."
-    )
+    if name not in (routes := await services_of(request).router.routes(request.user)):
+        raise not_serving(name, routes)
+    return _model(name, routes[name])
 
 
 def _model(name: str, route: Route) -> Json:
