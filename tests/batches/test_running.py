@@ -113,7 +113,7 @@ def test_batch_run_goes_on_from_where_it_stopped_and_repeats_nothing(yard, engin
         for done in (first, second, third)
     ]
     assert counts == [[3, 1, 1], [4, 1, 0], [4, 1, 0]]
-    assert [done.returncode for done in (first, second, third)] == [3, 0, 0]
+    assert [done.returncode for done in (first, second, third)] == [3, 2, 2]
     assert (len(engine.events("requests")), len(third.json["batches"])) == (5, 2)
     lines = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     assert [(line["custom_id"], line["response"]["status_code"]) for line in lines] == [
@@ -148,10 +148,52 @@ def test_batch_run_takes_plain_prompts_and_writes_csv_that_stays_text(
     )
 
     with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
-        assert list(csv.reader(file))[1:] == [
+        assert [row[:4] for row in csv.reader(file)][1:] == [
             [ids[0], "'=1+1", "'@SUM(1)x", ""],
             [ids[1], "Why, é?", "'@SUM(1)x", ""],
         ]
+
+
+def test_a_table_comes_back_with_its_own_rows_and_columns(yard, engine, tmp_path):
+    (table := tmp_path / "in.csv").write_text("Item No,Prompt,Output\nQ1,Hi,a\nQ2,,b\nQ3,Yo,c\n")
+    command = "batch", "run", table, "--model", "bot", "--set", "max_tokens=1", "-o"
+    (other := tmp_path / "other.csv").write_text("Not,answers\n")
+
+    done = [yard.run(*command, tmp_path / "out.csv") for _ in range(2)]
+    over = yard.run(*command, other)
+    typo = yard.run(*command, tmp_path / "out.csv", "--set", "temprature=0")
+
+    with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
+        names = "custom_id", "input", "error", "finish_reason", "release", "item_no", "given_output"
+        assert [[row[name] for name in names] for row in csv.DictReader(file)] == [
+            ["1", "Hi", "", "length", "bot:v1", "Q1", "a"],
+            ["2", "", "It has no prompt.", "", "", "Q2", "b"],
+            ["3", "Yo", "", "length", "bot:v1", "Q3", "c"],
+        ]
+    assert [each.returncode for each in (*done, over, typo)] == [0, 0, 2, 2]
+    assert "No prompt in 1 row" in done[0].stderr
+    assert (other.read_text(), "Did you mean 'temperature'" in typo.stderr) == (
+        "Not,answers\n",
+        True,
+    )
+
+
+@pytest.mark.slow
+def test_a_run_with_another_choice_of_workers_ends_the_batch_that_had_the_old(
+    yard, engine, tmp_path
+):
+    (tmp_path / "in.jsonl").write_text(as_lines(chats("bot", 2, max_tokens=HELD)))
+    command = "batch", "run", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl", "--json"
+    engine.behave(hold=1, hold_only=HELD)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(yard.run, *command, "--workers")
+        eventually(lambda: held(engine))
+        second = pool.submit(yard.run, *command)
+        eventually(lambda: first.done())
+        engine.behave()
+
+    old, new = map(yard.client.batches.show, second.result().json["batches"])
+    assert (old.status, new.status, new.metadata["workers"]) == ("cancelled", "completed", "false")
 
 
 def test_batch_run_names_the_bad_line_before_it_sends_anything(yard, tmp_path):

@@ -6,7 +6,7 @@ That sets the limits for this artifact, and proves that the reference can read i
 import asyncio
 from functools import partial
 
-from sqlalchemy import select, update
+from sqlalchemy import ColumnElement, or_, select, update
 from sqlalchemy.orm import Session
 
 from modelyard.batches.answering import vocabulary_at
@@ -32,12 +32,14 @@ from modelyard.storage.tables.releases import ReleaseRow
 
 _TOKENS = 1024
 _MOST_NOISE = 0.03
+_MEASURING = "Workers wait while the server measures its own answers, once for each artifact."
 
 
 async def calibrate(services: Services) -> None:
     unsure = select(ReleaseRow).join(UnitRow).join(UnitRow.batch).where(UnitRow.portable.is_(None))
     query = unsure.where(BatchRow.status == "in_progress").limit(1)
     while release := await services.database.read(lambda session: session.scalar(query)):
+        await services.database.write(partial(_tell, release=release, note=_MEASURING))
         found = await calibration_of(services, release)
         await services.database.write(partial(_apply, release=release, found=found))
 
@@ -108,11 +110,17 @@ async def _measure(services: Services, release: ReleaseRow) -> Calibration:
 
 
 def _apply(session: Session, release: ReleaseRow, found: Calibration) -> None:
-    unsure = (UnitRow.release_id == release.id, UnitRow.portable.is_(None))
-    if found.problem:
-        note = (
-            f"Work on {release.ref} cannot be checked, so it stays on the server. {found.problem}"
-        )
-        their = BatchRow.id.in_(select(UnitRow.batch_id).where(*unsure))
-        session.execute(update(BatchRow).where(their).values(note=note))
-    session.execute(update(UnitRow).where(*unsure).values(portable=not found.problem))
+    note = f"Work on {release.ref} cannot be checked, so it stays on the server. {found.problem}"
+    _tell(session, release, note if found.problem else None)
+    session.execute(update(UnitRow).where(*_unsure(release)).values(portable=not found.problem))
+
+
+def _tell(session: Session, release: ReleaseRow, note: str | None) -> None:
+    """A note on another of a batch's releases stays."""
+    their = BatchRow.id.in_(select(UnitRow.batch_id).where(*_unsure(release)))
+    is_free = or_(BatchRow.note.is_(None), BatchRow.note == _MEASURING)
+    session.execute(update(BatchRow).where(their, is_free).values(note=note))
+
+
+def _unsure(release: ReleaseRow) -> tuple[ColumnElement[bool], ...]:
+    return UnitRow.release_id == release.id, UnitRow.portable.is_(None)

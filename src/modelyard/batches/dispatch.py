@@ -155,9 +155,11 @@ def _fitting_unit(session: Session, offer: Offer, caller: Caller) -> UnitRow | T
     fitting = [row for row, why_not in misfits.items() if not why_not]
     cached = [row for row in fitting if row.manifest and row.manifest.digest in offer.artifacts]
     chosen = portable.where(UnitRow.release_id.in_([row.id for row in cached or fitting]))
-    return session.scalar(chosen.limit(1)) or Turn(
-        why_not=next(iter(misfits.values()), "There is no work.")
-    )
+    if unit := session.scalar(chosen.limit(1)):
+        return unit
+    is_coming = session.scalar(units.waiting().where(UnitRow.portable.is_(None)).limit(1))
+    idle = "The server is preparing work." if is_coming else "There is no work."
+    return Turn(why_not=next(iter(misfits.values()), idle))
 
 
 def _why_not(release: ReleaseRow, offer: Offer) -> str:

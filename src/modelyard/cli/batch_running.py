@@ -2,21 +2,27 @@
 
 import tempfile
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from modelyard.cli.connection import Connection
 from modelyard.cli.following import progress_bar
 from modelyard.cli.output import err, tell
-from modelyard.client.answer_files import Answers
+from modelyard.client.answer_files import Answers, require_fit_for_answers
+from modelyard.client.prompt_files import has_prompt, is_table, table_rows
 from modelyard.client.request_files import require_within_limit, write_requests
-from modelyard.domain.batches import ENDED, Batch
+from modelyard.domain.batches import ENDED, Batch, Unit
 from modelyard.domain.digest import digest_of
 from modelyard.domain.errors import Code, ModelyardError
+from modelyard.domain.strict import require_known
+from modelyard.domain.text import counted
 from modelyard.files import sha256_of
+from modelyard.serving.protocol.whole import REQUESTS
 
-_POLL_SECONDS, _TELL_SECONDS = 0.5, 30
+_POLL_SECONDS, _UNITS_SECONDS, _TELL_SECONDS = 0.5, 10, 30
+_OPEN = ("validating", "in_progress")
 
 
 def run(
@@ -28,29 +34,27 @@ def run(
     window: str,
 ) -> dict[str, Any]:
     require_within_limit(source)
-    if (
-        not output.absolute().parent.is_dir()
-        or output.is_dir()
-        or output.resolve() == source.resolve()
-    ):
-        raise ModelyardError(
-            Code.INVALID_FILE,
-            f"Cannot write the answers to {output}.",
-            "Name a new file, in a folder that exists.",
-        )
+    require_fit_for_answers(output, source)
     with Connection() as connection, tempfile.TemporaryDirectory() as scratch:
         requests = Path(scratch, "requests.jsonl")
         rest = Path(scratch, source.with_suffix(".jsonl").name + ".left")
         endpoint = write_requests(source, requests, model, keys, connection.client.serving)
+        require_known(REQUESTS[endpoint], keys)
+        _tell_of_empty_rows(source)
         mark = digest_of(sha256_of(requests), str(output.resolve()))
         answers = Answers(requests, Path(scratch, "answers"))
         marked = connection.call(
             lambda c: [b for b in c.batches.all() if b.metadata.get("run") == mark]
         )
         batches = [batch for batch in reversed(marked) if batch.status != "failed"]
-        is_resuming = any(batch.status not in ENDED for batch in batches)
+        is_resuming = False
         for batch in batches:
             tell(f"Going on from {batch.id}.")
+            if batch.status in _OPEN and batch.metadata.get("workers") != workers:
+                tell("It had another choice of workers, so what is left becomes a new batch.")
+                connection.client.batches.cancel(batch.id)
+            elif batch.status not in ENDED:
+                is_resuming = True
             _collect(connection, batch, answers)
         if not is_resuming and answers.write_unanswered(rest):
             metadata = {"run": mark, "name": source.name[:512], "workers": workers}
@@ -58,8 +62,14 @@ def run(
                 connection.client.batches.create(rest, endpoint, window=window, metadata=metadata)
             )
             _collect(connection, batches[-1], answers)
-        answers.write(output)
+        answers.write(output, source)
     return {"output": str(output), "batches": [batch.id for batch in batches], **answers.counts()}
+
+
+def _tell_of_empty_rows(source: Path) -> None:
+    rows = table_rows(source) if is_table(source) else ()
+    if empty := [line for line, row in rows if not has_prompt(row)]:
+        tell(f"No prompt in {counted(len(empty), 'row')} of {source}, from line {empty[0]}.")
 
 
 def _collect(connection: Connection, batch: Batch, answers: Answers) -> None:
@@ -67,8 +77,10 @@ def _collect(connection: Connection, batch: Batch, answers: Answers) -> None:
     faults = [error.message for error in batch.errors.data] if batch.errors else []
     if batch.status == "failed":
         raise ModelyardError(Code.INVALID_FILE, f"{batch.id} failed. {' '.join(faults[:5])}")
-    for line in filter(None, (batch.note, *faults[:5])):
-        tell(line)
+    for fault in faults[:5]:
+        tell(fault)
+    if batch.metadata.get("workers") != "false":
+        tell(_who_answered(connection.client.batches.units(batch.id)))
     for id in filter(None, (batch.output_file_id, batch.error_file_id)):
         try:
             connection.client.batches.download(id, answers.file)
@@ -79,22 +91,46 @@ def _collect(connection: Connection, batch: Batch, answers: Answers) -> None:
 
 
 def _follow(connection: Connection, batch: Batch) -> Batch:
-    told, id = time.monotonic(), batch.id
+    id, note, units = batch.id, None, ""
+    told = counted_units = time.monotonic()
     try:
         with progress_bar("batch") as progress:
-            while batch.status not in ENDED:
+            while True:
+                if note != (note := batch.note) and note:
+                    tell(note)
+                if batch.status in ENDED:
+                    return batch
                 time.sleep(_POLL_SECONDS)
                 batch = connection.persist(lambda client: client.batches.show(id))
-                done = batch.request_counts.completed + batch.request_counts.failed
-                total = batch.request_counts.total
-                progress(
-                    done / max(total, 1),
-                    detail := f"{done:,} of {total:,}" if total else batch.status,
-                )
+                if time.monotonic() - counted_units > _UNITS_SECONDS:
+                    units = connection.persist(lambda client: _standing(client.batches.units(id)))
+                    counted_units = time.monotonic()
+                counts = batch.request_counts
+                done = counts.completed + counts.failed
+                detail = f"{done:,} of {counts.total:,}{units}" if counts.total else batch.status
+                progress(done / max(counts.total, 1), detail)
                 if not err.is_terminal and time.monotonic() - told > _TELL_SECONDS:
                     tell(f"{id}: {detail}")
                     told = time.monotonic()
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, ModelyardError):
         tell(f"Run the same command to go on, or end it with `modelyard batch cancel {id}`.")
         raise
-    return batch
+
+
+def _standing(units: Iterable[Unit]) -> str:
+    def state(unit: Unit) -> str:
+        is_out = unit.state == "running" and unit.attempts
+        return f"with {unit.attempts[-1].worker or 'the server'}" if is_out else unit.state
+
+    states = Counter(state(unit) for unit in units if unit.state != "done")
+    listed = ", ".join(f"{count:,} {name}" for name, count in states.items())
+    return listed and f"; units: {listed}"
+
+
+def _who_answered(units: Iterable[Unit]) -> str:
+    requests = Counter[str]()
+    for unit in units:
+        if done := [attempt for attempt in unit.attempts if attempt.outcome == "success"]:
+            requests[done[-1].worker or "the server"] += unit.requests
+    shares = ", ".join(f"{count:,} by {name}" for name, count in requests.most_common())
+    return f"Finished: {shares or 'no unit'}."

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option, Typer
 
 from modelyard.cli.calling import call_and_print
-from modelyard.cli.options import Assignments, Json
+from modelyard.cli.options import Json
 from modelyard.cli.output import print_json, print_rows, say, styled, tell
-from modelyard.domain.errors import MACHINE_FAILED
+from modelyard.domain.errors import MACHINE_FAILED, WRONG_INPUT
 
 if TYPE_CHECKING:
     from modelyard.domain.batches import Batch, Worker
@@ -24,7 +24,10 @@ def run(
     model: Annotated[
         str | None, Option(metavar="REF", help="In place of those that the file names.")
     ] = None,
-    assignments: Assignments = None,
+    assignments: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="A key of every request, such as max_tokens=99."),
+    ] = None,
     workers: Annotated[
         bool, Option("--workers", help="Workers may help. They see the prompts.")
     ] = False,
@@ -56,7 +59,7 @@ def run(
         tell("The line of each request that was refused says why.")
     if result["unanswered"]:
         tell("Run the same command again to try those that are unanswered.")
-        raise Exit(MACHINE_FAILED)
+    raise Exit(MACHINE_FAILED if result["unanswered"] else WRONG_INPUT * bool(result["refused"]))
 
 
 @commands.command("list")
@@ -96,10 +99,13 @@ def workers(as_json: Json = False) -> None:
                 f"{w.key} on {w.name}",
                 f"{w.credit:,.2f}",
                 "paused" if w.paused_until else "proven" if w.is_proven else "new",
-                ", ".join(f"{count:,} {word}" for word, count in w.attempts.items()),
+                ", ".join(f"{count:,} {word}" for word, count in w.attempts.items()).replace(
+                    "_", " "
+                ),
+                f"{w.seen_at.astimezone():%Y-%m-%d %H:%M:%S}",
             )
             for w in workers
         )
-        print_rows(rows, ("worker", "credit", "trust", "attempts"))
+        print_rows(rows, ("worker", "credit", "trust", "attempts", "last heard"))
 
     call_and_print(lambda client: client.batches.workers(), show, as_json)

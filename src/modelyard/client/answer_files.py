@@ -1,13 +1,17 @@
 """The answers of one or more batches as one file, in the order of the requests."""
 
-import csv
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from modelyard.domain.text import as_cell
+from modelyard.client.answer_tables import write_table
 from modelyard.files import writing
+from modelyard.record_files import invalid
+
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".tsv", ".parquet")
+_ANSWERS = re.compile(rb'\W*custom_id\W+input\W+output|\{.*"custom_id".*"response"')
 
 
 class Answers:
@@ -49,16 +53,12 @@ class Answers:
                     count += bool(file.write(text))
         return count
 
-    def write(self, output: Path) -> None:
+    def write(self, output: Path, source: Path) -> None:
         with writing(output) as file:
-            if output.suffix.lower() != ".csv":
-                return file.writelines(answer for _, answer in self._pairs())
-            file.write("\ufeff")  # which tells Excel that it is UTF-8
-            table = csv.writer(file, quoting=csv.QUOTE_ALL)
-            table.writerow(("custom_id", "input", "output", "error"))
-            return table.writerows(
-                map(as_cell, _row(request, json.loads(answer))) for request, answer in self._pairs()
-            )
+            if output.suffix.lower() == ".csv":
+                write_table(file, self._pairs(), source)
+            else:
+                file.writelines(answer for _, answer in self._pairs())
 
     def _pairs(self) -> Iterator[tuple[Any, str]]:
         with self._requests.open("rb") as requests, self.file.open("rb") as answers:
@@ -72,27 +72,14 @@ def _is_refusal(status: int | None) -> bool:
     return status in (400, 413)
 
 
-def _row(request: Any, answer: Any) -> list[str]:
-    asked, body = request["body"], (answer["response"] or {}).get("body", answer)
-    given = next(
-        (asked[key] for key in ("messages", "prompt", "input", "query") if key in asked), ""
-    )
-    if isinstance(given, list) and len(given) == 1 and isinstance(given[0], dict):
-        given = given[0].get("content", given)
-    error = (body.get("error") or {}).get("message", "")
-    outputs = [
-        _gist(each) for each in body.get("choices") or body.get("data") or body.get("results") or ()
-    ]
-    cells = request["custom_id"], given, outputs[0] if len(outputs) == 1 else outputs or "", error
-    texts = (
-        cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False) for cell in cells
-    )
-    return [text.encode(errors="replace").decode() for text in texts]
-
-
-def _gist(item: dict[str, Any]) -> Any:
-    if message := item.get("message"):
-        return message.get("tool_calls") or message["content"]
-    return next(
-        (item[key] for key in ("text", "label", "entities", "embedding") if key in item), item
-    )
+def require_fit_for_answers(output: Path, source: Path) -> None:
+    """Only earlier answers are written over."""
+    if output.suffix.lower() in _OTHER_FORMATS:
+        raise invalid(f"Answers are not written as {output.suffix}.", "Name a .csv or .jsonl file.")
+    if output.is_dir() or not output.absolute().parent.is_dir():
+        raise invalid(f"Cannot write {output}.", "Name a file in a folder that exists.")
+    if output.is_file():
+        with output.open("rb") as file:
+            start = file.readline(1000)
+        if output.resolve() == source.resolve() or (start and not _ANSWERS.match(start)):
+            raise invalid(f"{output} holds something other than answers.", "Name a new file.")

@@ -38,10 +38,14 @@ def read_categorized(file: Path) -> list[dict[str, Any]]:
     return cases
 
 
+def is_table(file: Path) -> bool:
+    return file.suffix.lower() in (".csv", ".tsv")
+
+
 def read_records(file: Path) -> Records:
+    if is_table(file):
+        return ((line, row) for line, row in table_rows(file) if has_prompt(row))
     suffix = file.suffix.lower()
-    if suffix in (".csv", ".tsv"):
-        return _csv_records(file)
     filled = (line.strip() for line in record_files.lines(file, in_pieces=True) if line.strip())
     first, second = next(filled, ""), next(filled, "")
     is_whole = isinstance(value := _parsed(first), dict) or (value is not None and second)
@@ -85,7 +89,17 @@ def _text_records(file: Path) -> Records:
     return ((n, line.strip()) for n, line in enumerate(record_files.lines(file), 1) if line.strip())
 
 
-def _csv_records(file: Path) -> Records:
+def has_prompt(row: Any) -> bool:
+    return not isinstance(row, dict) or bool(field(row, *_COLUMNS))
+
+
+def other_cells(row: Any) -> dict[str, str]:
+    """Of a table's row, all but the column of prompts."""
+    own = next((name for name in _COLUMNS if name in row), None) if isinstance(row, dict) else None
+    return {name: cell for name, cell in row.items() if name and name != own} if own else {}
+
+
+def table_rows(file: Path) -> Records:
     """The header is the first row that names a column of prompts, whatever stands above it."""
     header = next(lines := _text_records(file), (0, ""))[1]
     if header.lower() in _COLUMNS and not any(line[0] == '"' for _, line in _text_records(file)):
@@ -94,8 +108,7 @@ def _csv_records(file: Path) -> Records:
     if not table:
         raise invalid(f"{file} has no column named prompt.", "Name one so, in a header row.")
     names, rows = table
-    records = ((n, dict(zip(names, map(str.strip, row), strict=True))) for n, row in rows)
-    return ((line, record) for line, record in records if field(record, *_COLUMNS))
+    return ((n, dict(zip(names, map(str.strip, row), strict=True))) for n, row in rows)
 
 
 def _is_chat(items: Any) -> bool:

@@ -6,7 +6,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any, get_args
 
-from modelyard.client.prompt_files import field, prompt_in, read_records
+from modelyard.client.prompt_files import (
+    field,
+    has_prompt,
+    is_table,
+    prompt_in,
+    read_records,
+    table_rows,
+)
 from modelyard.domain import batches
 from modelyard.domain.batch_lines import LineRules
 from modelyard.domain.errors import Code, ModelyardError
@@ -33,7 +40,10 @@ def write_requests(
     endpoint = ""
     faults = list[str]()
     with to.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        for number, (line, record) in enumerate(read_records(source), 1):
+        records = table_rows(source) if is_table(source) else read_records(source)
+        for number, (line, record) in enumerate(records, 1):
+            if is_table(source) and not has_prompt(record):
+                continue  # it keeps its number, so that those below keep theirs
             if not rules:
                 are_requests = isinstance(record, dict) and "body" in record
                 endpoint = _endpoint(record if are_requests else {}, model, serving, source)
@@ -65,6 +75,10 @@ def write_requests(
     return endpoint
 
 
+def id_of(record: Any, number: int) -> str:
+    return str(number if (id := field(record, "custom_id", "id")) is None else id)
+
+
 def _endpoint(first: dict[str, Any], model: str | None, serving: Serving, source: Path) -> str:
     if not (url := first.get("url")):
         if not (name := model or field(first.get("body"), "model")):
@@ -80,7 +94,6 @@ def _endpoint(first: dict[str, Any], model: str | None, serving: Serving, source
 
 
 def _as_request(record: Any, number: int, endpoint: str, source: Path, line: int) -> dict[str, Any]:
-    id = field(record, "custom_id", "id")
     if endpoint == ROUTES["rerank"]:
         body = {"query": field(record, "query"), "documents": field(record, "documents")}
         if not all(body.values()):
@@ -90,13 +103,14 @@ def _as_request(record: Any, number: int, endpoint: str, source: Path, line: int
     elif isinstance(prompt := prompt_in(record, source, line), list) or endpoint == ROUTES["chat"]:
         if endpoint != ROUTES["chat"]:
             raise BadLine(source, line, "is a chat, and the model takes text", "Give plain text.")
-        body = {
-            "messages": [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        }
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if isinstance(system := field(record, "system"), str) and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        body = {"messages": messages}
     else:
         body = {"prompt" if endpoint == ROUTES["completion"] else "input": prompt}
     return {
-        "custom_id": str(number if id is None else id),
+        "custom_id": id_of(record, number),
         "method": "POST",
         "url": endpoint,
         "body": body,

@@ -126,7 +126,7 @@ class Batch(BaseModel):
     request_counts: Counts
     usage: dict[str, Any]
     metadata: dict[str, str]
-    note: str | None = None  # why workers are not used, though they were asked for
+    note: str | None = None  # why workers are not used, or not yet, though they were asked for
 
 
 class Attempt(BaseModel):

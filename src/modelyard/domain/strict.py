@@ -2,7 +2,7 @@
 
 import difflib
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -59,6 +59,13 @@ def keys_of(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any
         for kind in get_args(field.annotation) or [field.annotation]:  # a table may be optional
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 yield from keys_of(kind, f"{prefix}{name}.")
+
+
+def require_known(model: type[BaseModel], keys: Iterable[str]) -> None:
+    """For keys that a person typed, where `model` itself would pass over those it does not know."""
+    if unknown := [key for key in keys if key not in model.model_fields]:
+        message = f"Unknown key '{unknown[0]}'."
+        raise ModelyardError(Code.INVALID_REQUEST, message, _suggest(unknown[0], model))
 
 
 def _suggest(key: str, model: type[BaseModel]) -> str:
