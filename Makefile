@@ -8,10 +8,12 @@ BENCHMARKS := first_answer fidelity gateway overload encoder_speed batch_speed d
 # Jobs import torch, which takes several times as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-full soak lint bench docs promises constraints
+.PHONY: install run test test-full soak lint bench docs promises constraints
+
+install: .venv/installed
 
 run: .venv/installed
-	@exec $(BIN)/modelyard up $(MODEL)
+	@exec $(BIN)/modelyard up $(MODEL) $(PORT:%=--port %)
 
 test: .venv/installed-dev
 	$(PYTEST) -m "not (slow or vllm or gpu)"

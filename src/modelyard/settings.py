@@ -90,6 +90,9 @@ class Settings(BaseSettings):
     llama_server: str | None = Field(
         None, description="Your own `llama-server` program, in place of the built-in one."
     )
+    threads: int | None = Field(
+        None, ge=1, description="Of each replica on this machine; one to each core unless set."
+    )
     memory_gb: float | None = Field(
         None,
         gt=0,

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import pytest
 
+from modelyard import Client
 from modelyard.client.discovery import home_key
 from modelyard.settings import load_settings
 from tests.support.servers import (
@@ -153,3 +154,17 @@ def test_the_life_of_a_release_by_commands(yard, tiny, name):
     assert run("keys", "create", name).startswith("myd-")
     assert run("keys", "revoke", name, "--json")["revoked_at"]
     assert [yard.run(action, second).returncode for action in ("cancel", "retry")] == [2, 2]
+
+
+def test_a_mistyped_model_is_warned_of_and_its_policy_can_be_taken_back(yard, name):
+    yard.client.set_policy(name, promotion="manual")
+    typo = f"{name}x"
+
+    policy = yard.run("policy", typo, "--set", "promotion=arena")
+    key = yard.run("keys", "create", name, "--model", f"{name}y")
+    yard.client.set_policy(typo, promotion=None)
+
+    assert f"{typo} has no release yet. Did you mean {name}?" in policy.stderr
+    assert f"There is no model {name}y yet." in key.stderr
+    assert {name, typo} & {model.name for model in yard.client.models()} == {name}
+    assert Client(yard.url, key.stdout).api_key == key.stdout.strip()  # as read from its file

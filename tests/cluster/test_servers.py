@@ -22,7 +22,8 @@ def test_the_leader_killed_in_mid_release_is_succeeded_and_the_release_finishes_
     ):
         second.client.release(tiny(), name="a", checks=UNCHECKED)
         with asking(first.url, "a") as by_first, asking(second.url, "a") as by_second:
-            new = second.client.release(tiny(), name="a", quant="f16", wait=False).id
+            keys = {"quant": "f16", "engine": "llamacpp", "checks": UNCHECKED | {"fidelity": {}}}
+            new = second.client.release(tiny(), name="a", wait=False, **keys).id
             eventually(lambda: "verify" in {line.stage for line in second.client.logs(new)})
             eventually(lambda: by_first["a:v1"] and by_second["a:v1"])
             leader.kill()

@@ -129,6 +129,7 @@ def stray_files(victim, checkpoint):
     return {path for path in home.rglob("*") if path.is_file()} - wanted
 
 
+@pytest.mark.slow
 def test_gc_makes_room_on_a_full_disk_with_no_server_running(victim, tiny):
     client = victim.yard.client
     client.teardown(client.release(tiny(), checks=UNCHECKED).id)

@@ -7,7 +7,7 @@ from modelyard.cli.output import print_rows, say, styled, tell
 from modelyard.domain.arena import THUMB, Board, Entry, Rating, Screening
 from modelyard.domain.text import counted
 
-_RATING = ("rating", "95% interval", "for length", "won", "battles")
+_RATING = ("rating", "95% interval", "at equal length", "score", "battles")
 
 
 def print_ratings(ratings: Sequence[Rating]) -> None:
@@ -20,13 +20,16 @@ def print_ratings(ratings: Sequence[Rating]) -> None:
 
 
 def print_boards(boards: Sequence[Board]) -> None:
+    whose = f" of {boards[0].model}" if len(boards) == 1 else ""
     if not (boards := [board for board in boards if board.entries]):
-        tell("No release has passed its checks yet. `modelyard release SOURCE` makes one.")
+        tell(f"No release{whose} has passed its checks yet. `modelyard release SOURCE` makes one.")
     for number, board in enumerate(boards):
         votes = counted(board.votes, "vote")
         say("\n" * bool(number) + f"{board.model}: {votes}; promotion is {board.promotion}.\n")
         _print_used(list(map(_entry, board.entries)), ("release", "", *_RATING, "trial", "about"))
         _tell_of_groups([entry.rating for entry in board.entries if entry.rating])
+        if any(entry.rating for entry in board.entries):
+            say("\nThe score counts a tie as half a win. A trial is against the live release.")
         if means := [
             (entry.release, "thumbs up" if name == THUMB else name, str(mean))
             for entry in board.entries
@@ -59,7 +62,8 @@ def print_screening(screening: Screening) -> None:
 
 def _entry(entry: Entry) -> tuple[str, ...]:
     trial, standing = entry.trial, entry.standing + f", {entry.share}%" * (0 < entry.share < 100)
-    needs = trial and f"{trial.wins} to {trial.losses}; about {trial.votes_needed:,} more votes"
+    score = trial and f"won {trial.wins}, lost {trial.losses}"
+    needs = trial and f"{score}; about {trial.votes_needed:,} more votes to decide"
     return entry.release, standing, *_cells(entry.rating), needs or "", entry.about
 
 

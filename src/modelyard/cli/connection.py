@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Self, TypeVar
 
+from modelyard.cli.output import err, tell
 from modelyard.client.discovery import running_server
 from modelyard.client.for_commands import CommandClient
 from modelyard.domain.errors import Code, ModelyardError
@@ -13,6 +14,7 @@ from modelyard.settings import Settings, load_settings
 T = TypeVar("T")
 
 _PATIENCE_SECONDS = 40  # for another command's server to come up, or to finish going down
+_RETRY_SECONDS = 0.2
 _RESTART_SECONDS = 10  # for a server that went away in mid-command to come back
 
 
@@ -55,20 +57,22 @@ class Connection:
                 self._connect()
 
     def _connect(self) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        url = self._settings.url
+        url, conflicts = self._settings.url, 0
         while not url:
             if server := running_server(self._settings):
                 url, self.temporary = server.url, server.temporary
                 break
+            if err.is_terminal and not conflicts:
+                tell("No server is running, so this command starts its own.")
             from modelyard.server.process import Server  # slow to import, and often not needed
 
             try:
                 self._stack.enter_context(Server(self._settings, temporary=True))
             except ModelyardError as error:
-                if not error.is_a(Code.CONFLICT) or time.monotonic() > deadline:
+                conflicts += 1
+                if not error.is_a(Code.CONFLICT) or conflicts * _RETRY_SECONDS > _PATIENCE_SECONDS:
                     raise
-                time.sleep(0.2)
+                time.sleep(_RETRY_SECONDS)
         self.client = self._stack.enter_context(CommandClient(url))
 
 

@@ -1,5 +1,6 @@
 """Showing a release's stages as they run, on standard error."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -16,13 +17,19 @@ from modelyard.domain.release import Release, Stage
 from modelyard.domain.status import StageStatus
 
 Show = Callable[[Release], object]
+_TELL_SECONDS = 30
 
 
 def follow(connection: Connection, release: Release, until: str | None = None) -> Release:
     if release.finished:
         return release
-    with _live_bars() if err.is_terminal else _lines() as show:
-        return connection.persist(lambda client: client.wait(release.id, show, until=until))
+    try:
+        with _live_bars() if err.is_terminal else _lines(release.id) as show:
+            return connection.persist(lambda client: client.wait(release.id, show, until=until))
+    except KeyboardInterrupt:
+        when = "when a server next runs" if connection.temporary else "in the server"
+        tell(f"{release.id} goes on {when}. `modelyard cancel {release.id}` stops it.")
+        raise
 
 
 @contextmanager
@@ -45,20 +52,30 @@ def _live_bars() -> Iterator[Show]:
 
 
 @contextmanager
-def _lines() -> Iterator[Show]:
-    """For a log file: one line as each stage starts, and one as it ends."""
+def _lines(id: str) -> Iterator[Show]:
+    """For a log file: a line as each stage starts, as it ends, and now and then in between."""
     seen: dict[str, StageStatus] = {}
+    told = time.monotonic()
+    tell(f"{id} is submitted. Stages of all releases take turns.")
 
     def show(release: Release) -> None:
+        nonlocal told
         for stage in release.stages:
+            line = f"{release.id} {stage.name}: {stage.status}"
+            is_quiet = (
+                stage.status is StageStatus.RUNNING and time.monotonic() - told > _TELL_SECONDS
+            )
             if stage.status not in (seen.get(stage.name), StageStatus.WAITING):
-                ended = (
-                    f" in {stage.seconds:.1f} s. {stage.detail}"
-                    if stage.seconds is not None
-                    else ""
+                line += (
+                    "" if stage.seconds is None else f" in {stage.seconds:.1f} s. {stage.detail}"
                 )
-                tell(f"{release.id} {stage.name}: {stage.status}{ended}")
-            seen[stage.name] = stage.status
+            elif is_quiet:
+                line += f", {stage.progress:.0%}. {stage.detail}"
+            else:
+                seen[stage.name] = stage.status
+                continue
+            tell(line)
+            seen[stage.name], told = stage.status, time.monotonic()
 
     yield show
 

@@ -7,8 +7,10 @@ from typer import Argument, Option, Typer
 from modelyard.cli.calling import call_and_print
 from modelyard.cli.options import Json
 from modelyard.cli.output import print_rows, say, tell
+from modelyard.domain.text import did_you_mean
 
 if TYPE_CHECKING:
+    from modelyard.client.api import Client
     from modelyard.domain.keys import Key, NewKey
 
 commands = Typer(help="Manage API keys.", no_args_is_help=True)
@@ -35,11 +37,14 @@ def create(
         tell(f"The {key.role} key {key.name}, which will not be shown again:")
         say(key.key)
 
-    call_and_print(
-        lambda client: client.create_key(name, role, models=models, requests_per_minute=rate),
-        show,
-        as_json,
-    )
+    def make(client: "Client") -> "NewKey":
+        known = {model.name for model in client.models()} if models else set()
+        key = client.create_key(name, role, models=models, requests_per_minute=rate)
+        for model in sorted(set(models or ()) - known):
+            tell(f"warning: There is no model {model} yet. {did_you_mean(model, known)}".strip())
+        return key
+
+    call_and_print(make, show, as_json)
 
 
 @commands.command("list")

@@ -7,9 +7,10 @@ from typer import Option, Typer
 from modelyard.cli.calling import call_and_print
 from modelyard.cli.options import Assignments, Json, ModelName, NoWait, Ref
 from modelyard.cli.output import print_rows, say, tell
-from modelyard.domain.text import counted, size
+from modelyard.domain.text import counted, did_you_mean, size
 
 if TYPE_CHECKING:
+    from modelyard.client.api import Client
     from modelyard.domain.release import Collected, Model, Release
 
 commands = Typer()
@@ -77,11 +78,15 @@ def policy(model: ModelName, assignments: Assignments = None, as_json: Json = Fa
     from modelyard.domain.policy import Policy
 
     changes = strict.assignments(Policy, assignments or [])
-    call_and_print(
-        lambda client: client.set_policy(model, **changes) if changes else client.model(model),
-        _print_policy,
-        as_json,
-    )
+
+    def call(client: "Client") -> "Model":
+        found = client.set_policy(model, **changes) if changes else client.model(model)
+        if not found.live and not next(client.releases(model), None):
+            near = did_you_mean(model, (each.name for each in client.models()))
+            tell(f"warning: {model} has no release yet. {near}Setting its keys to null removes it.")
+        return found
+
+    call_and_print(call, _print_policy, as_json)
 
 
 @commands.command()
@@ -101,6 +106,8 @@ def gc(
 def _print_standing(release: "Release") -> None:
     part = f" for {release.share}% of the traffic" if release.canary else ""
     say(f"{release.id} is {'live' if release.live else release.status}{part}.")
+    if release.live and " in place of " in (reason := release.history[-1].reason):
+        tell(reason)
     if release.history[-1].reason.endswith("while it was live."):
         tell(f"{release.model} has no live release now. Promote one, or roll back.")
 

@@ -12,6 +12,7 @@ from typer import Argument, Option, Typer
 from modelyard.cli.calling import call_and_print
 from modelyard.cli.options import Json, Ref
 from modelyard.cli.output import print_json, print_rows, say, styled, tell
+from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.status import Status
 from modelyard.domain.text import size
 from modelyard.files import writing
@@ -61,7 +62,9 @@ def show(
 
 @commands.command()
 def logs(
-    ref: Ref,
+    ref: Annotated[
+        str | None, Argument(metavar="REF", help="The newest release unless set.")
+    ] = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Go on until no stage is left.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -70,9 +73,10 @@ def logs(
 
     lines: list[LogLine] = []
     with Connection() as connection:
+        id = ref or connection.call(_newest)
         while True:
-            release = connection.call(lambda client: client.show(ref))
-            new = connection.call(lambda client: client.logs(ref, lines[-1].id if lines else 0))
+            release = connection.call(lambda client: client.show(id))
+            new = connection.call(lambda client: client.logs(id, lines[-1].id if lines else 0))
             lines.extend(new)
             for line in () if as_json else new:
                 say(f"{line.at.astimezone():%Y-%m-%d %H:%M:%S}  {line.stage:<7}  {line.text}")
@@ -141,3 +145,9 @@ def _print_plan(plan: "LaunchPlan") -> None:
     )
     variables = [f"{name}={shlex.quote(value)}" for name, value in plan.command.env.items()]
     say("\n" + " ".join([*variables, shlex.join(plan.command.argv)]))
+
+
+def _newest(client: "Client") -> str:
+    if not (release := next(client.releases(), None)):
+        raise ModelyardError(Code.NOT_FOUND, "There is no release yet.", "Make one.")
+    return release.id

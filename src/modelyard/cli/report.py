@@ -7,7 +7,7 @@ from rich.text import Text
 
 from modelyard.cli.output import out, plain, print_rows, say, styled
 from modelyard.domain.evidence import Evidence
-from modelyard.domain.figures import figures, share, unmeasured, warnings
+from modelyard.domain.figures import figures, origin, share, unmeasured, warnings
 from modelyard.domain.race import Race
 from modelyard.domain.release import Release
 from modelyard.domain.text import size
@@ -16,9 +16,11 @@ from modelyard.domain.text import size
 def print_report(release: Release) -> None:
     live = Text.assemble(", ", styled("live")) if release.live else ""
     part = f" for {release.share}% of traffic" if 0 < release.share < 100 else ""
-    out.print(Text.assemble((release.id, "bold"), " is ", styled(release.status), live, part))
+    verb = " " if release.status == "failed" else " is "
+    out.print(Text.assemble((release.id, "bold"), verb, styled(release.status), live, part))
     commit = f" at {release.commit[:12]}" if release.commit else ""
-    say(f"From {release.source}{commit}, by {release.created_by}.")
+    base = f", an adapter of {release.base}" if release.base else ""
+    say(f"From {origin(release)}{commit}{base}, by {release.created_by}.")
     if note := release.spec.get("note"):
         say(f"Note: {note}")
     for key, (value,) in release.spec.get("sweep", {}).items():

@@ -24,6 +24,7 @@ from modelyard.domain.release import Release, Sweep
 from modelyard.domain.spec import Spec
 from modelyard.domain.status import ACTIVE
 from modelyard.domain.strict import assignments, merged, nested
+from modelyard.domain.tasks import ROUTES
 from modelyard.settings import Settings, load_settings
 
 
@@ -79,6 +80,9 @@ def _run(
         _conclude(releases, as_json, as_sweep)
         if connection.temporary:
             tell("\nNothing is left serving: no server was running. `modelyard serve` starts one.")
+        elif (first := releases[0]).live and first.task and not as_json:
+            path = ROUTES[first.task].format(model=first.model)
+            say(f"\nCall {first.model} at {connection.client.url}{path}.")
 
 
 def _release_and_invite(settings: Settings, spec: Spec, yes: bool, as_json: bool) -> None:
@@ -134,9 +138,7 @@ def _conclude(releases: list[Release], as_json: bool, as_sweep: bool) -> None:
         error = release.error.as_error()
     else:
         last = release.history[-1]
-        error = ModelyardError(
-            Code.CANCELLED, f"{release.id} was made {release.status} by {last.by}."
-        )
+        error = ModelyardError(Code.CANCELLED, f"{release.id} is {release.status}, by {last.by}.")
     print_error(error)
     raise typer.Exit(error.exit_status)
 

@@ -31,14 +31,17 @@ def checked_url(url: str) -> str:
         raise ModelyardError(
             Code.INVALID_SETTINGS,
             f"{url!r} is not a server's address.",
-            "Write it as http://HOST:PORT in MODELYARD_URL.",
+            "Write it as http://HOST:PORT.",
         )
     return url.strip().rstrip("/").removesuffix("/v1")
 
 
 class Transport:
     def __init__(self, url: str, key: str | None) -> None:
-        self.url, self.key = url, key
+        self.url, self.key = url, (key := key and key.strip())
+        if key and not (key.isascii() and key.isprintable()):
+            message = "The API key holds characters that no key has."
+            raise ModelyardError(Code.UNAUTHORIZED, message, "Copy it again.")
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._http = http_client(url, base_url=url, headers=headers)
 
@@ -87,7 +90,7 @@ class Transport:
         return ModelyardError(
             Code.UNREACHABLE,
             f"The server at {self.url} {why}.",
-            "Start it with `modelyard serve`, or check MODELYARD_URL.",
+            "Start it with `modelyard serve`, or check its address.",
         )
 
 

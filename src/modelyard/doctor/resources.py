@@ -54,7 +54,7 @@ def cores() -> Finding:
     busy = psutil.cpu_percent(0.2) / 100
     if busy < 0.5:
         return Finding(name="cores", level="ok", summary=f"{summary}.")
-    remedy = "Let it finish before timing anything."
+    remedy = "Let it finish before timing anything. If it stays, lower the setting threads."
     return Finding(
         name="cores",
         level="warning",

@@ -12,6 +12,11 @@ from modelyard.domain.text import counted, size
 Row = tuple[str, str, str, str]  # a name, the figure, its limit and the verdict
 
 
+def origin(release: Release) -> str:
+    is_within = release.checkpoint.startswith(release.source.rstrip("/\\") + "/")
+    return release.checkpoint if is_within else release.source
+
+
 def figures(release: Release) -> Iterator[Row]:
     if artifact := release.artifact:
         bits = artifact.bits_per_weight

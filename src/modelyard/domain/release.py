@@ -97,6 +97,8 @@ class Release(BaseModel):
     slots: int | None
     context_note: str  # why the context is less than the checkpoint claims, if it is
     source: str
+    checkpoint: str  # what that led to: in a Trainer's output, one of its folders
+    base: str | None  # of an adapter
     commit: str | None
     artifact: Artifact | None
     candidates: list[Candidate]

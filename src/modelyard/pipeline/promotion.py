@@ -12,7 +12,7 @@ from modelyard.domain.policy import Policy
 from modelyard.domain.status import Status
 from modelyard.domain.strict import merged, parse
 from modelyard.pipeline.canaries import canary_of, end_canary
-from modelyard.pipeline.records import find_model, live_releases
+from modelyard.pipeline.records import find_model, live_releases, newest_version
 from modelyard.pipeline.status import announce, move, note
 from modelyard.storage.tables.releases import LiveRow, ModelRow, PromotionRow, ReleaseRow
 
@@ -52,7 +52,8 @@ def rollback(session: Session, model: str, by: str) -> ReleaseRow:
         row = session.get_one(ReleaseRow, promotion.release_id)
         if row.cleared and not row.live:
             session.execute(delete(PromotionRow).where(own, PromotionRow.id > promotion.id))
-            _make_live(session, row, "Made live again by a rollback.", by)
+            former = "".join(f", in place of {each.ref}" for each in live_releases(session, model))
+            _make_live(session, row, f"Made live again by a rollback{former}.", by)
             return row
         if row.status is Status.INACTIVE and not _is_newest(session, promotion):
             raise ModelyardError(
@@ -86,6 +87,14 @@ def change_policy(session: Session, model: str, changes: Mapping[str, Any]) -> N
     row = session.get(ModelRow, model) or ModelRow(name=model, policy=Policy())
     row.policy = parse(Policy, _without_nulls(merged(row.policy.model_dump(), changes)))
     session.add(row)
+
+
+def forget_if_empty(session: Session, model: str) -> None:
+    """So that a policy which was set under a mistyped name can be taken back."""
+    if (row := find_model(session, model)).policy == Policy() and not newest_version(
+        session, model
+    ):
+        session.delete(row)
 
 
 def _without_nulls(table: Mapping[str, Any]) -> dict[str, Any]:

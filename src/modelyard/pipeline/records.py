@@ -101,7 +101,7 @@ def shown_model(session: Session, name: str) -> Model:
 
 
 def shown(row: ReleaseRow) -> Release:
-    manifest, launch = row.manifest, row.launch
+    manifest, launch, checkpoint = row.manifest, row.launch, row.inputs.checkpoint
     return Release(
         id=row.ref,
         model=row.model,
@@ -123,7 +123,9 @@ def shown(row: ReleaseRow) -> Release:
         slots=launch.slots if launch else None,
         context_note=row.inputs.shape.context_note,
         source=row.spec.source,
-        commit=row.inputs.checkpoint.commit,
+        checkpoint=checkpoint.location,
+        base=checkpoint.base.location if checkpoint.base else None,
+        commit=checkpoint.commit,
         artifact=Artifact.model_validate(manifest, from_attributes=True) if manifest else None,
         candidates=row.candidates,
         race=row.race,

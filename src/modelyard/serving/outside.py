@@ -19,7 +19,8 @@ from modelyard.serving.text_model import TextModel
 
 # Many servers take these, and the strict ones refuse a request that has any.
 _EXTRAS = ("ignore_eos", "top_k", "min_p", "repetition_penalty")
-_HINTS = {400: "Shorten it, or change its settings.", 401: "Check its key.", 403: "Check its key."}
+_KEY = "Its key is --api-key for `modelyard check`, and the setting outside_keys for a release."
+_HINTS = {400: "Shorten it, or change its settings.", 401: _KEY, 403: _KEY}
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=600)
 
 

@@ -14,7 +14,7 @@ POD_FOLDER = Path("/mnt/models")  # where KServe puts what `storageUri` names
 def site_of(settings: Settings, folder: Path) -> Site:
     """`folder` is the artifact's on this machine."""
     if settings.is_local:
-        return Site(folder, sys.executable, machine.cores())
+        return Site(folder, sys.executable, settings.threads or machine.cores())
     return Site(POD_FOLDER, "python", settings.kubernetes_cores)
 
 

@@ -2,6 +2,7 @@
 
 from sqlalchemy.orm import Session
 
+from modelyard.domain.evidence import Verdict
 from modelyard.pipeline import promotion
 from modelyard.pipeline.run import Run, Skipped
 from modelyard.pipeline.status import PIPELINE
@@ -18,7 +19,9 @@ def _clear(session: Session, row: ReleaseRow) -> str | Skipped:
     row.cleared = True
     if reason := promotion.why_not_promoted(session, row):
         return Skipped(f"Not made live: {reason}.")
-    promotion.promote(session, row, "Promoted, having passed every limit.", PIPELINE)
+    passed = [each.name for each in row.evidence if each.evidence.verdict is Verdict.PASSED]
+    why = f"having passed {' and '.join(passed)}" if passed else "with no limit to pass"
+    promotion.promote(session, row, f"Promoted, {why}.", PIPELINE)
     if row.swap and row.swapping:
         row.swap = row.swap.held_until(now())
     return f"{row.model} now answers with {row.ref}."

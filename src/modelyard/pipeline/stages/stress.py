@@ -40,4 +40,5 @@ async def _measure(run: Run, served: Served, request: Request) -> str:
 
 def _mark_deployed(session: Session, row: ReleaseRow) -> None:
     if row.status is Status.PENDING:
-        move(row, Status.DEPLOYED, "Its replica is up, and stress found nothing against it.")
+        was_timed = any(e.name == CHECK and e.evidence.metrics for e in row.evidence)
+        move(row, Status.DEPLOYED, "Its replica is up" + ", and was timed" * was_timed + ".")

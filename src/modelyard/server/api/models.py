@@ -37,7 +37,9 @@ async def change_policy(
 
     def change(session: Session) -> Model:
         promotion.change_policy(session, name, changes)
-        return records.shown_model(session, name)
+        changed = records.shown_model(session, name)
+        promotion.forget_if_empty(session, name)
+        return changed
 
     return await services.database.write(change)
 

@@ -1,5 +1,6 @@
 """Templates to HTML. Every value is escaped, and the policy below stands behind that."""
 
+import re
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.types import Scope
 
@@ -15,6 +16,7 @@ from modelyard.domain import figures
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.release import Release
 from modelyard.domain.spec import Spec, variation_of
+from modelyard.domain.strict import dotted
 from modelyard.domain.text import counted, size
 from modelyard.server.web import charts, pictures, specs
 
@@ -45,12 +47,19 @@ def _templates() -> Environment:
     }
     templates.filters |= {
         "size": size,
+        "dotted": dotted,
+        "with_code": _with_code,
         "from_epoch": lambda seconds: datetime.fromtimestamp(seconds, UTC),
         "counted": counted,
         "figure": charts.figure,
         "variation": lambda release: variation_of(Spec.model_validate(release.spec)),
     }
     return templates
+
+
+def _with_code(text: str) -> Markup:
+    """A message quotes commands in backticks."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
 
 
 def page(scope: Scope, name: str, status: int = 200, /, **values: Any) -> HTMLResponse:
