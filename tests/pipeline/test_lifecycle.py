@@ -48,7 +48,7 @@ def test_rollback_goes_back_through_what_was_live(yard, release, name):
     assert yard.client.rollback(name).id == yard.served_by(name) == first.id
     *_, promoted, _, back = yard.client.show(first.id).history
     assert [promoted.reason, back.reason] == [
-        "Promoted, with no limit to pass.",
+        "Promoted, having passed fidelity.",
         f"Made live again by a rollback, in place of {second.id}.",
     ]
     with pytest.raises(ModelyardError, match="no earlier live release"):

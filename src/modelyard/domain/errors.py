@@ -10,8 +10,8 @@ CHECK_FAILED, WRONG_INPUT, MACHINE_FAILED = 1, 2, 3
 class Code(Enum):
     """Every error code, as (name on the wire, HTTP status, exit status)."""
 
-    CHECK_FAILED = "check_failed", 422, CHECK_FAILED
     FLOW_FAILED = "flow_failed", 500, CHECK_FAILED
+    CHECK_FAILED = "check_failed", 422, CHECK_FAILED
 
     INVALID_REQUEST = "invalid_request", 400, WRONG_INPUT
     INVALID_SPEC = "invalid_spec", 400, WRONG_INPUT
