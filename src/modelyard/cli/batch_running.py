@@ -1,19 +1,17 @@
 """`batch run`. It keeps no state: batches carry a mark of the run that made them."""
 
 import tempfile
-import time
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from modelyard.cli.batch_following import follow, who_answered
 from modelyard.cli.connection import Connection
-from modelyard.cli.following import progress_bar
-from modelyard.cli.output import err, tell
+from modelyard.cli.output import tell
 from modelyard.client.answer_files import Answers, require_fit_for_answers
 from modelyard.client.prompt_files import has_prompt, is_table, table_rows
 from modelyard.client.request_files import require_within_limit, write_requests
-from modelyard.domain.batches import ENDED, Batch, Unit
+from modelyard.domain.batches import ENDED, Batch
 from modelyard.domain.digest import digest_of
 from modelyard.domain.errors import Code, ModelyardError
 from modelyard.domain.strict import require_known
@@ -21,7 +19,6 @@ from modelyard.domain.text import counted
 from modelyard.files import sha256_of
 from modelyard.serving.protocol.whole import REQUESTS
 
-_POLL_SECONDS, _UNITS_SECONDS, _TELL_SECONDS = 0.5, 10, 30
 _OPEN = ("validating", "in_progress")
 
 
@@ -73,14 +70,14 @@ def _tell_of_empty_rows(source: Path) -> None:
 
 
 def _collect(connection: Connection, batch: Batch, answers: Answers) -> None:
-    batch = _follow(connection, batch)
+    batch = follow(connection, batch)
     faults = [error.message for error in batch.errors.data] if batch.errors else []
     if batch.status == "failed":
         raise ModelyardError(Code.INVALID_FILE, f"{batch.id} failed. {' '.join(faults[:5])}")
     for fault in faults[:5]:
         tell(fault)
     if batch.metadata.get("workers") != "false":
-        tell(_who_answered(connection.client.batches.units(batch.id)))
+        tell(who_answered(connection.client.batches.units(batch.id)))
     for id in filter(None, (batch.output_file_id, batch.error_file_id)):
         try:
             connection.client.batches.download(id, answers.file)
@@ -88,49 +85,3 @@ def _collect(connection: Connection, batch: Batch, answers: Answers) -> None:
             if not error.is_a(Code.NOT_FOUND):  # deleted or expired, so they are asked for again
                 raise
     answers.take_in()
-
-
-def _follow(connection: Connection, batch: Batch) -> Batch:
-    id, note, units = batch.id, None, ""
-    told = counted_units = time.monotonic()
-    try:
-        with progress_bar("batch") as progress:
-            while True:
-                if note != (note := batch.note) and note:
-                    tell(note)
-                if batch.status in ENDED:
-                    return batch
-                time.sleep(_POLL_SECONDS)
-                batch = connection.persist(lambda client: client.batches.show(id))
-                if time.monotonic() - counted_units > _UNITS_SECONDS:
-                    units = connection.persist(lambda client: _standing(client.batches.units(id)))
-                    counted_units = time.monotonic()
-                counts = batch.request_counts
-                done = counts.completed + counts.failed
-                detail = f"{done:,} of {counts.total:,}{units}" if counts.total else batch.status
-                progress(done / max(counts.total, 1), detail)
-                if not err.is_terminal and time.monotonic() - told > _TELL_SECONDS:
-                    tell(f"{id}: {detail}")
-                    told = time.monotonic()
-    except (KeyboardInterrupt, ModelyardError):
-        tell(f"Run the same command to go on, or end it with `modelyard batch cancel {id}`.")
-        raise
-
-
-def _standing(units: Iterable[Unit]) -> str:
-    def state(unit: Unit) -> str:
-        is_out = unit.state == "running" and unit.attempts
-        return f"with {unit.attempts[-1].worker or 'the server'}" if is_out else unit.state
-
-    states = Counter(state(unit) for unit in units if unit.state != "done")
-    listed = ", ".join(f"{count:,} {name}" for name, count in states.items())
-    return listed and f"; units: {listed}"
-
-
-def _who_answered(units: Iterable[Unit]) -> str:
-    requests = Counter[str]()
-    for unit in units:
-        if done := [attempt for attempt in unit.attempts if attempt.outcome == "success"]:
-            requests[done[-1].worker or "the server"] += unit.requests
-    shares = ", ".join(f"{count:,} by {name}" for name, count in requests.most_common())
-    return f"Finished: {shares or 'no unit'}."

@@ -99,9 +99,7 @@ def workers(as_json: Json = False) -> None:
                 f"{w.key} on {w.name}",
                 f"{w.credit:,.2f}",
                 "paused" if w.paused_until else "proven" if w.is_proven else "new",
-                ", ".join(f"{count:,} {word}" for word, count in w.attempts.items()).replace(
-                    "_", " "
-                ),
+                ", ".join(f"{n:,} {how.replace('_', ' ')}" for how, n in w.attempts.items()),
                 f"{w.seen_at.astimezone():%Y-%m-%d %H:%M:%S}",
             )
             for w in workers

@@ -61,21 +61,17 @@ def _lines(id: str) -> Iterator[Show]:
     def show(release: Release) -> None:
         nonlocal told
         for stage in release.stages:
-            line = f"{release.id} {stage.name}: {stage.status}"
-            is_quiet = (
-                stage.status is StageStatus.RUNNING and time.monotonic() - told > _TELL_SECONDS
-            )
-            if stage.status not in (seen.get(stage.name), StageStatus.WAITING):
-                line += (
-                    "" if stage.seconds is None else f" in {stage.seconds:.1f} s. {stage.detail}"
-                )
-            elif is_quiet:
-                line += f", {stage.progress:.0%}. {stage.detail}"
+            is_new = seen.get(stage.name) != stage.status
+            is_quiet = time.monotonic() - told > _TELL_SECONDS
+            seen[stage.name] = stage.status
+            if is_new and stage.status is not StageStatus.WAITING:
+                more = "" if stage.seconds is None else f" in {stage.seconds:.1f} s. {stage.detail}"
+            elif is_quiet and stage.status is StageStatus.RUNNING:
+                more = f", {stage.progress:.0%}. {stage.detail}"
             else:
-                seen[stage.name] = stage.status
                 continue
-            tell(line)
-            seen[stage.name], told = stage.status, time.monotonic()
+            tell(f"{release.id} {stage.name}: {stage.status}{more}")
+            told = time.monotonic()
 
     yield show
 
