@@ -1,13 +1,17 @@
 """Servers that someone else started: checking one, and one as a release."""
 
 import socket
+import subprocess
+from contextlib import suppress
 
+import httpx2
 import pytest
 
 from modelyard import Client, ModelyardError
 from tests.support import checkpoints
 from tests.support.mock_server import mock_server, plain_chat
-from tests.support.servers import HELLO, KEY, OFF, UNCHECKED, modelyard, running
+from tests.support.servers import HELLO, KEY, OFF, UNCHECKED, eventually, modelyard, running
+from tests.support.services import free_port
 
 QUICK = "--set", "checks.profile.seconds=1", "--set", "checks.safety.prompts=['Hi', 'Why?']"
 ONLY_FIDELITY = [f"--set=checks.{name}.enabled=false" for name in ("stress", "safety", "profile")]
@@ -18,6 +22,31 @@ def source(yard, tmp_path_factory):
     folder = checkpoints.write("llama", tmp_path_factory.mktemp("peaked") / "llama", peaked=True)
     yard.client.release(folder, name="theirs", checks=UNCHECKED)
     return folder
+
+
+def test_llama_server_is_checked_though_it_drops_a_connection_after_a_stream(
+    llama_cpp, yard, source, tmp_path
+):
+    digest = yard.client.show("theirs").artifact.digest
+    weights = yard.home / "artifacts" / digest.replace(":", "/") / "model.gguf"
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    flags = f"--host 127.0.0.1 --port {port} --offline --no-jinja --chat-template chatml"
+    only_stress = [f"--set=checks.{name}.enabled=false" for name in ("safety", "profile")]
+
+    def is_up():
+        with suppress(httpx2.HTTPError):
+            return httpx2.get(f"{url}/health").is_success
+
+    with subprocess.Popen([llama_cpp / "llama-server", "-m", weights, *flags.split()]) as server:
+        try:
+            eventually(is_up)
+            done = modelyard(
+                "check", f"{url}/v1", "--model", "m", *only_stress, "--json", home=tmp_path
+            )
+        finally:
+            server.kill()
+
+    assert (done.returncode, done.json["checks"]["stress"]["verdict"]) == (0, "measured"), done.json
 
 
 @pytest.mark.slow

@@ -109,11 +109,8 @@ def _for_the_caller(error: BaseException, file: Path) -> ModelyardError:
     if type(error) is ValueError:
         return ModelyardError(Code.INVALID_REQUEST, f"The flow refused the request: {error!s:.500}")
     # Not its message, which may quote the request.
-    print(
-        f"A request raised {type(error).__name__}:",
-        *traceback.format_tb(error.__traceback__)[1:],
-        sep="\n",
-    )
+    frames = "".join(traceback.format_tb(error.__traceback__)[2:])
+    print(f"A request raised {type(error).__name__}:\n{frames}", end="")
     return ModelyardError(
         Code.FLOW_FAILED, _told(error, file), "Check the request, or mend the flow."
     )

@@ -106,9 +106,9 @@ class Outside(TextModel):
         is_direct = parts.hostname in ("127.0.0.1", "localhost", "::1") or proxy_bypass(
             parts.netloc
         )
-        headers = {"User-Agent": "modelyard"} | (
-            {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        )
+        # llama-server drops a connection after a stream without saying so, so none is used twice.
+        headers = {"User-Agent": "modelyard", "Connection": "close"}
+        headers |= {"Authorization": f"Bearer {self.key}"} if self.key else {}
         try:
             async with self.session.request(
                 "GET" if body is None else "POST",
