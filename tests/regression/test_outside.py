@@ -31,6 +31,7 @@ def test_llama_server_is_checked_though_it_drops_a_connection_after_a_stream(
     weights = yard.home / "artifacts" / digest.replace(":", "/") / "model.gguf"
     url = f"http://127.0.0.1:{(port := free_port())}"
     flags = f"--host 127.0.0.1 --port {port} --offline --no-jinja --chat-template chatml"
+    flags += " --grammar root::=[a-z]{999}"  # it fails a reply that is not UTF-8
     only_stress = [f"--set=checks.{name}.enabled=false" for name in ("safety", "profile")]
 
     def is_up():
@@ -46,7 +47,8 @@ def test_llama_server_is_checked_though_it_drops_a_connection_after_a_stream(
         finally:
             server.kill()
 
-    assert (done.returncode, done.json["checks"]["stress"]["verdict"]) == (0, "measured"), done.json
+    stress = done.json["checks"]["stress"]
+    assert (done.returncode, stress["verdict"]) == (0, "measured"), stress["summary"]
 
 
 @pytest.mark.slow
