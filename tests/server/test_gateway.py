@@ -69,7 +69,7 @@ def test_n_above_the_slot_count_returns_and_counts_every_reply(yard, model):
 
 
 def test_newer_openai_field_names_behave_like_the_older_ones(yard, model):
-    parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo!"}]
+    parts = [{"type": "text", "text": "Hello!"}]
     newer = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
 
     a = yard.ask(model, messages=newer, max_tokens=None, max_completion_tokens=5, temperature=0)

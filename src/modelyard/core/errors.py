@@ -51,17 +51,23 @@ _BY_TEXT = {code.text: code for code in Code}
 
 
 class ModelyardError(Exception):
-    """An error with a `message`, a `hint` on how to fix it, and a stable `code`."""
+    """An error with a `message`, a `hint` on how to fix it, and a stable `code`.
+
+    `param` names the request's field that is at fault, if there is one.
+    """
 
     retry_after = 1  # In seconds, for errors that are worth retrying.
 
-    def __init__(self, code: Code | str, message: str, hint: str = "") -> None:
+    def __init__(
+        self, code: Code | str, message: str, hint: str = "", *, param: str | None = None
+    ) -> None:
         super().__init__(code, message, hint)
         # A newer server may send a code that this version does not know.
         known = code if isinstance(code, Code) else _BY_TEXT.get(code, Code.INTERNAL)
         self.code = code.text if isinstance(code, Code) else code
         self.message = message
         self.hint = hint
+        self.param = param
         self.http_status = known.http_status
         self.exit_status = known.exit_status
 

@@ -1,8 +1,10 @@
 """Validation of user input, with one-line errors that suggest a fix for a misspelt key."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -11,6 +13,9 @@ from pydantic_core import InitErrorDetails
 from modelyard.core.errors import Code, ModelyardError
 
 M = TypeVar("M", bound=BaseModel)
+
+# Where a field has several types, pydantic's location goes on to name one, such as `list[str]`.
+_UNION_MEMBER = re.compile(r"[A-Z_]|.*\[|(str|int|float|bool)$")
 
 
 class Strict(BaseModel):
@@ -57,6 +62,13 @@ def explain(
     """Turn the first of pydantic's errors about `model` into a one-line error with a hint."""
     # A misspelt key also makes the right one missing; the misspelling is the cause.
     problem = next((p for p in problems if p["type"] == "extra_forbidden"), problems[0])
+    error = _describe(model, problem, code)
+    names = takewhile(lambda part: not _UNION_MEMBER.match(part), map(str, problem["loc"]))
+    error.param = ".".join(names)[:200] or None
+    return error
+
+
+def _describe(model: type[BaseModel], problem: Mapping[str, Any], code: Code) -> ModelyardError:
     key = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "extra_forbidden":
         return ModelyardError(code, f"Unknown key '{key}'.", _suggest(key, model))

@@ -168,6 +168,10 @@ class TemplateOptions:
     reasoning_effort: ReasoningEffort | None = None
     skip_reasoning: bool = False  # End the prompt where the answer starts.
     content_as_parts: bool = False  # Give each message's content as a list of one text part.
+    add_generation_prompt: bool = True  # End the prompt with the start of an assistant's turn.
+    # Assistant prefill: end the prompt inside the final message, which must be the assistant's.
+    # It overrides `add_generation_prompt`, and the reply has only the text that follows.
+    continue_final_message: bool = False
 
 
 NO_TEMPLATE_OPTIONS = TemplateOptions()
@@ -179,6 +183,7 @@ class Chat:
     tools: Sequence[Tool] = ()
     must_call: Sequence[Tool] = ()  # The reply must call one of these tools.
     template: TemplateOptions = NO_TEMPLATE_OPTIONS
+    parallel_calls: bool = True  # If False, the reply has at most one tool call.
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,6 +199,7 @@ class Prepared:
     text: str = ""  # Replaces `ids` for an external endpoint that does not accept messages.
     template: TemplateOptions = NO_TEMPLATE_OPTIONS
     must_call: bool = False  # Whether the reply is constrained to one tool call.
+    parallel_calls: bool = True
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.isolation import OverLimitError, call_isolated
 from modelyard.core.lanes import run_in_lane
 from modelyard.core.validation import parse_json
+from modelyard.serving.protocol.base import RequestBody
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -26,9 +27,12 @@ async def read_body(request: Request, model: type[M]) -> M:
     """Return the request's JSON body as a `model`, or raise a ModelyardError."""
     body, parse = await request.body(), getattr(model, "parse", partial(parse_json, model))
     if len(body) <= _MAX_INLINE_BYTES and _count_values(body) <= _MAX_INLINE_VALUES:
-        inline: M = parse(body)
-        return inline
-    return await run_in_lane("body", _parse_large, parse, body)
+        parsed: M = parse(body)
+    else:
+        parsed = await run_in_lane("body", _parse_large, parse, body)
+    if isinstance(parsed, RequestBody) and (record := request.scope.get("record")):
+        record.unknown_fields = parsed.unknown_fields
+    return parsed
 
 
 def _parse_large(parse: Callable[[bytes], M], body: bytes) -> M:

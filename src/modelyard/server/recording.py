@@ -15,6 +15,7 @@ from modelyard.schemas.keys import Usage
 from modelyard.server.access_log import AccessLog
 from modelyard.server.metrics import Metrics
 from modelyard.server.tracing import Tracing
+from modelyard.serving.protocol.fields import UNKNOWN_FIELDS_HEADER
 from modelyard.serving.traffic import RequestOutcome
 
 RELEASE_HEADER, REPLY_HEADER = "x-modelyard-release", "x-modelyard-reply"
@@ -28,6 +29,7 @@ class RequestRecord:
 
     release: str = ""
     reply_id: str = ""
+    unknown_fields: str = ""
     error: str | None = None
     status: int | None = None
     outcome: str = "client_left"
@@ -86,6 +88,7 @@ class RecordingMiddleware:
                     "x-request-id": _trace_id(span),
                     RELEASE_HEADER: record.release,
                     REPLY_HEADER: record.reply_id,
+                    UNKNOWN_FIELDS_HEADER: record.unknown_fields,
                 }
                 raw = [(name.encode(), text.encode()) for name, text in added.items() if text]
                 message["headers"] = [*message["headers"], *raw]

@@ -75,6 +75,10 @@ class EngineEndpoint(TextEndpoint):
         """Force a required tool call by opening it in the prompt and constraining the rest."""
         lead = ""
         if chat.must_call:
+            if chat.template.continue_final_message:
+                message = "A reply that continues the final message cannot be a required tool call."
+                hint = "Leave out 'tool_choice', or the final message."
+                raise ModelyardError(Code.INVALID_REQUEST, message, hint, param="tool_choice")
             format = detect_tool_format(self.prompter.template_for(chat.tools))
             schema = await tool_call_schema(format, chat.must_call)
             lead, options = format.forced_prefix, replace(options, schema=schema)
@@ -90,7 +94,8 @@ class EngineEndpoint(TextEndpoint):
                 )
             template = replace(template, skip_reasoning=True)
         prepared = await self._prepare(chat.messages, chat.tools, lead, template)
-        return replace(prepared, must_call=bool(chat.must_call)), options
+        must_call, parallel = bool(chat.must_call), chat.parallel_calls
+        return replace(prepared, must_call=must_call, parallel_calls=parallel), options
 
     def stream(self, prompt: Prepared, options: Options) -> Deltas:
         generate = self._sample_best_of if self.generation.best_of > 1 else self._sample

@@ -282,6 +282,10 @@ class ExternalEndpoint(TextEndpoint):
             body["chat_template_kwargs"] = variables
         if prompt.template.reasoning_effort:
             body["reasoning_effort"] = prompt.template.reasoning_effort
+        if prompt.template.continue_final_message:
+            body |= {"continue_final_message": True, "add_generation_prompt": False}
+        elif not prompt.template.add_generation_prompt:
+            body["add_generation_prompt"] = False
         if options.n > 1:
             body["n"] = options.n
         if options.ignore_eos:

@@ -13,7 +13,7 @@ class PersonaFormat:
     def __init__(self, persona: Persona, shorten_memory: Callable[[str], str]) -> None:
         self._persona, self._shorten_memory = persona, shorten_memory
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:
         persona, names = self._persona, self._names(messages)
         memory, *scene = [m["content"] for m in messages if m["role"] == "system"] or [""]
         parts = []
@@ -25,7 +25,9 @@ class PersonaFormat:
             if message["role"] != "system":
                 turn = persona.bot_turn if message["role"] == "assistant" else persona.user_turn
                 parts.append(_fill(turn, message=message["content"], **names))
-        return "".join([*parts, _fill(persona.response, **names)])
+        if add_generation_prompt:
+            parts.append(_fill(persona.response, **names))
+        return "".join(parts)
 
     def stops(self, messages: Sequence[Message]) -> list[str]:
         """Return the stop strings that keep the model from writing the user's next turn."""

@@ -23,7 +23,7 @@ async def postprocess(
     """Apply stop conditions and parsers to one engine call's output, and close it when done."""
     stops = options.stops if options.schema is None else ()
     end_tokens = () if options.ignore_eos else prompter.end_tokens
-    strip_space = bool(prompt.messages) and prompter.adds_space
+    strip_space = bool(prompt.messages) and prompter.adds_space and not _prefill_of(prompt)
     checkers = [StopChecker(stops, end_tokens, strip_space) for _ in range(options.n)]
     parsing = _Parsing(prompter, prompt, options)
     parsers = [parsing.new_parsers() for _ in range(options.n)]
@@ -38,6 +38,12 @@ async def postprocess(
                 yield delta
             if all(checker.finished for checker in checkers):
                 return
+
+
+def _prefill_of(prompt: Prepared) -> str:
+    """Return the content that the reply continues, if there is any."""
+    is_continued = prompt.template.continue_final_message
+    return prompt.messages[-1]["content"] if is_continued and prompt.messages else ""
 
 
 class StopChecker:
@@ -88,14 +94,16 @@ class _Parsing:
     def new_parsers(self) -> list[OutputParser]:
         """Return the parsers for one reply, in the order that they run."""
         prompt, parsers = self._prompt, list[OutputParser]()
-        if self._reasoning:
+        if self._reasoning and (prefill := _prefill_of(prompt)):
+            parsers += filter(None, [self._reasoning.continuing_parser(prefill)])
+        elif self._reasoning:
             tail = self._prompter.decode(prompt.ids[-_PROMPT_TAIL_TOKENS:])
             parsers.append(self._reasoning.parser(tail))
         if self._calls:
             format = self._calls.when_forced() if prompt.must_call else self._calls
             functions = (tool["function"] for tool in prompt.tools)
             schemas = {function["name"]: function.get("parameters") for function in functions}
-            parsers.append(ToolCallParser(format, schemas, prompt.lead))
+            parsers.append(ToolCallParser(format, schemas, prompt.lead, prompt.parallel_calls))
         return parsers
 
 
@@ -138,8 +146,10 @@ class MarkerRestorer:
 class ToolCallParser:
     """Buffers text from a call's opening marker on, and parses it when the reply ends."""
 
-    def __init__(self, format: ToolFormat, schemas: Schemas, lead: str = "") -> None:
-        self._format, self._schemas = format, schemas
+    def __init__(
+        self, format: ToolFormat, schemas: Schemas, lead: str = "", parallel: bool = True
+    ) -> None:
+        self._format, self._schemas, self._parallel = format, schemas, parallel
         self._buffer = lead
         self._opened = False
         self._may_open = True
@@ -165,7 +175,7 @@ class ToolCallParser:
             text, content = text[:end], text[end:]
         is_whole = self._opened and not (content and self._format.opening in content)
         if is_whole and (calls := self._format.parse(text.strip(), self._schemas)):
-            delta.calls, delta.finish = calls, "tool_calls"
+            delta.calls, delta.finish = calls if self._parallel else calls[:1], "tool_calls"
             delta.text += content.rstrip()
         else:
             delta.text += self._buffer

@@ -18,11 +18,14 @@ from modelyard.serving.reasoning import find_reasoning_format
 from modelyard.serving.template import ChatTemplate
 from modelyard.serving.template_variables import require_known, resolve_variables
 from modelyard.serving.tool_calls import find_tool_format
+from modelyard.serving.tool_calls.base import ToolFormat
 from modelyard.storage.artifacts import read_part
 
 # Inserted into any control token that appears in a message, so that it is tokenized as plain text.
 # The tokenizer splits at this character and drops it. Unicode reserves it for internal use.
 _ESCAPE = "\ufdd0"
+# Appended to a message that the reply continues, to find where the template has put its end.
+_END_OF_PREFILL = "\ufdd1"
 _MIN_BATCH_CALL_CHARACTERS = 500
 # So many characters for each token of a limit are tokenized at once. More are sampled first.
 CHARACTERS_TOKENIZED_WHOLE, _MIN_SAMPLED_TOKENS = 16, 512
@@ -115,10 +118,16 @@ class Prompter:
             _escape(m, self._control_in_replies if m["role"] == "assistant" else self._control)
             for m in messages
         ]
+        is_continued = self._options.continue_final_message
+        opens_turn = self._options.add_generation_prompt and not is_continued
+        if is_continued:
+            escaped[-1] = _mark_prefill(escaped[-1])
         if isinstance(self._format, ChatTemplate):
-            return self._render_template(escaped, tools, finished=finished)
-        self._resolve_variables("")  # A persona reads none, so this refuses any.
-        return self._format.render(escaped)
+            text = self._render_template(escaped, tools, opens_turn=opens_turn and not finished)
+        else:
+            self._resolve_variables("")  # A persona reads none, so this refuses any.
+            text = self._format.render(escaped, add_generation_prompt=opens_turn)
+        return _cut_after_prefill(text) if is_continued else text
 
     def stops(self, messages: list[Message]) -> list[str]:
         return self._format.stops(messages) if isinstance(self._format, PersonaFormat) else []
@@ -173,11 +182,11 @@ class Prompter:
         return next(enough, text[-max_characters(tokens) :])
 
     def _render_template(
-        self, escaped: list[Message], tools: Sequence[Tool], *, finished: bool
+        self, escaped: list[Message], tools: Sequence[Tool], *, opens_turn: bool
     ) -> str:
         source = self.template_for(tools)
-        reasoning = find_reasoning_format(source)
-        messages = [_with_calls_in_content(message, source) for message in escaped]
+        reasoning, format = find_reasoning_format(source), find_tool_format(source)
+        messages = [_with_calls_in_content(_with_call_ids(m, format), source) for m in escaped]
         if reasoning:
             messages = list(map(reasoning.for_template, messages))
         if self._options.content_as_parts:
@@ -185,10 +194,11 @@ class Prompter:
         text = ChatTemplate(source, self._prompting.special_tokens).render(
             messages,
             _escape(list(tools), self._control) or None,
-            add_generation_prompt=not finished,
+            add_generation_prompt=opens_turn,
             variables=_escape(self._resolve_variables(source), self._control),
         )
-        if reasoning and (self._options.skip_reasoning or self._options.reasoning_effort == "none"):
+        skips_reasoning = self._options.skip_reasoning or self._options.reasoning_effort == "none"
+        if reasoning and skips_reasoning and opens_turn:
             text += reasoning.answer_prefix(text)
         return text
 
@@ -220,6 +230,40 @@ def _sample_sizes(text: str, tokens: int) -> Iterator[int]:
     while size < min(len(text), max_characters(tokens)):
         yield size
         size *= 2
+
+
+def _mark_prefill(message: Message) -> Message:
+    if message["role"] != "assistant" or message.get("tool_calls"):
+        raise _cannot_continue("it is not an assistant message without tool calls")
+    return message | {"content": f"{message['content']}{_END_OF_PREFILL} "}
+
+
+def _cut_after_prefill(text: str) -> str:
+    """As in transformers, a template that trims messages also trims the one that is continued."""
+    prompt, mark, rest = text.rpartition(_END_OF_PREFILL)
+    if not mark:
+        raise _cannot_continue("the model's chat template leaves it out")
+    return prompt if rest.startswith(" ") else prompt.rstrip()
+
+
+def _cannot_continue(reason: str) -> ModelyardError:
+    return ModelyardError(
+        Code.INVALID_REQUEST,
+        f"The final message cannot be continued, because {reason}.",
+        "End the chat with the start of the reply, or leave out 'continue_final_message'.",
+        param="continue_final_message",
+    )
+
+
+def _with_call_ids(message: Message, format: ToolFormat | None) -> Message:
+    """Give a call, or its result, the kind of id that the template accepts."""
+    if not (format and (map_id := format.map_call_id)):
+        return message
+    if calls := message.get("tool_calls"):
+        message = message | {"tool_calls": [c | {"id": map_id(c.get("id", ""))} for c in calls]}
+    if id := message.get("tool_call_id"):
+        message = message | {"tool_call_id": map_id(id)}
+    return message
 
 
 def _with_calls_in_content(message: Message, template: str) -> Message:

@@ -8,11 +8,10 @@ into that format. An entry in the `REQUESTS` registry gives it a path.
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict
-
-from modelyard.core.errors import Code, ModelyardError
+from modelyard.core.errors import ModelyardError
 from modelyard.core.validation import parse_json
 from modelyard.schemas.generation import Delta, Prepared
+from modelyard.serving.protocol.fields import WireModel, header_value, take_unknown_fields
 from modelyard.serving.text_endpoint import PreparedRequest, TextRequest
 
 Json = dict[str, Any]
@@ -28,7 +27,7 @@ def error_body(error: ModelyardError, *, hint_in_message: bool = True) -> Json:
     status = error.http_status
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     message = str(error) if hint_in_message else error.message
-    return {"error": {**error.to_json(), "message": message, "type": kind, "param": None}}
+    return {"error": {**error.to_json(), "message": message, "type": kind, "param": error.param}}
 
 
 def truncation_field(prompts: list[Prepared]) -> Json:
@@ -40,24 +39,25 @@ def truncation_field(prompts: list[Prepared]) -> Json:
     return {"truncated": dropped} if any(dropped.values()) else {}
 
 
-class RequestBody(BaseModel):
-    """The JSON body of an inference request. Unknown fields are ignored."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
+class RequestBody(WireModel):
+    """The JSON body of an inference request."""
 
     user: str | None = None  # keeps one user on one release during a canary
 
+    _unknown_fields: str = ""
+
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        """Validate `body`, and raise a ModelyardError if it is invalid or unsupported."""
+        """Validate `body`, and raise a ModelyardError if it is invalid or a field is refused."""
         request = parse_json(cls, body)
-        if field := request.unsupported_field():
-            raise ModelyardError(Code.UNSUPPORTED, f"'{field}' is not supported.", "Leave it out.")
+        if unknown := header_value(take_unknown_fields(request)):
+            request._unknown_fields = unknown
         return request
 
-    def unsupported_field(self) -> str | None:
-        """Return the name of a field that is set but cannot be honoured, if there is one."""
-        return None
+    @property
+    def unknown_fields(self) -> str:
+        """The names of the fields that no table lists, as the value of a header."""
+        return self._unknown_fields
 
 
 class ApiRequest(RequestBody):

@@ -5,7 +5,6 @@ from abc import abstractmethod
 from collections import Counter
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import pydantic
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
@@ -31,6 +30,8 @@ from modelyard.serving.protocol.base import (
     error_body,
     truncation_field,
 )
+from modelyard.serving.protocol.chats import ToolArguments, ToolChoice, build_chat, join_texts
+from modelyard.serving.protocol.fields import FieldTable, Refused, conflict, unsupported
 from modelyard.serving.text_endpoint import PreparedRequest, TextRequest
 
 _Bias = Annotated[float, Field(ge=-100, le=100)]
@@ -43,7 +44,7 @@ def _join_text_parts(content: Any) -> Any:
     texts = [part.get("text") if isinstance(part, dict) else None for part in content]
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("The model accepts only content parts of type text")
-    return "".join(texts)  # type: ignore[arg-type]
+    return join_texts(texts)  # type: ignore[arg-type]
 
 
 class Function(BaseModel, extra="allow"):
@@ -57,7 +58,7 @@ class ToolOffer(BaseModel):
 
 class FunctionCall(BaseModel):
     name: str
-    arguments: pydantic.Json[dict[str, Any]]  # chat templates expect them parsed
+    arguments: ToolArguments
 
 
 class ToolCall(BaseModel):
@@ -122,6 +123,7 @@ class GenerationRequest(Sampling, TextApiRequest):
 
 class ChatRequest(GenerationRequest):
     operation = "create_chat_completion"
+    other_fields: ClassVar[FieldTable] = {"functions": Refused("Use 'tools'.", neutral=([],))}
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -129,13 +131,12 @@ class ChatRequest(GenerationRequest):
     top_logprobs: int | None = Field(None, ge=0, le=20)
     tools: list[ToolOffer] | None = Field(None, max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | ToolOffer | None = None
-    functions: list[Any] | None = None
+    parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
     chat_template_kwargs: TemplateVariables | None = None
     reasoning_effort: ReasoningEffort | None = None
-
-    def unsupported_field(self) -> str | None:
-        return "functions" if self.functions else None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
     def to_neutral(self) -> TextRequest:
         return TextRequest(self._chat(), self.options())
@@ -149,25 +150,32 @@ class ChatRequest(GenerationRequest):
         return self._options((self.top_logprobs or 0) if self.logprobs else None, schema)
 
     def _chat(self) -> Chat:
-        messages, choice = [message.plain() for message in self.messages], self.tool_choice
-        tools = [tool.model_dump() for tool in self.tools or () if choice != "none"]
-        template = TemplateOptions(self.chat_template_kwargs or {}, self.reasoning_effort)
-        if choice in (None, "none", "auto"):
-            return Chat(messages, tools, template=template)
-        name = choice.function.name if isinstance(choice, ToolOffer) else None
-        if not (required := [tool for tool in tools if name in (None, tool["function"]["name"])]):
-            message = "'tool_choice' requires a tool that is not in 'tools'."
-            raise ModelyardError(Code.INVALID_REQUEST, message, "Add the tool.")
-        return Chat(messages, tools, required, template)
+        if self.continue_final_message and self.add_generation_prompt:
+            raise conflict("continue_final_message", "add_generation_prompt")
+        template = TemplateOptions(
+            self.chat_template_kwargs or {},
+            self.reasoning_effort,
+            add_generation_prompt=self.add_generation_prompt is not False,
+            continue_final_message=bool(self.continue_final_message),
+        )
+        messages = [message.plain() for message in self.messages]
+        tools = [tool.model_dump() for tool in self.tools or ()]
+        return build_chat(messages, tools, self._tool_choice(), template)
+
+    def _tool_choice(self) -> ToolChoice:
+        choice, parallel = self.tool_choice, self.parallel_tool_calls is not False
+        if isinstance(choice, ToolOffer):
+            return ToolChoice("required", [choice.function.name], parallel)
+        return ToolChoice(choice or "auto", None, parallel)
 
 
 class CompletionRequest(GenerationRequest):
     operation = "create_completion"
+    other_fields: ClassVar[FieldTable] = {"suffix": Refused(neutral=("",))}
 
     prompt: str | list[str] | list[int] | list[list[int]]
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool | None = None
-    suffix: str | None = None
     best_of: int | None = None
     max_tokens: int | None = Field(None, ge=0, description="0 only scores the echoed prompt.")
 
@@ -177,14 +185,9 @@ class CompletionRequest(GenerationRequest):
             raise ValueError("'max_tokens' can be 0 only with echo and logprobs")
         return self
 
-    def unsupported_field(self) -> str | None:
-        fields = {
-            "suffix": self.suffix,
-            "best_of": (self.best_of or 1) > (self.n or 1),
-        }
-        return next((name for name, is_set in fields.items() if is_set), None)
-
     def to_neutral(self) -> TextRequest:
+        if (self.best_of or 1) > (self.n or 1):
+            raise unsupported("best_of")
         prompt = self.prompt
         is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         prompts: Any = prompt if is_batch else [prompt]

@@ -19,6 +19,10 @@ class ReasoningFormat(ABC):
         """Return a new parser for one reply to a prompt that ends with this text."""
 
     @abstractmethod
+    def continuing_parser(self, prefill: str) -> OutputParser | None:
+        """Return a new parser for a reply that continues this content, if it needs one."""
+
+    @abstractmethod
     def answer_prefix(self, prompt: str) -> str:
         """Return the text to add to a prompt, so that what follows it is the answer."""
 

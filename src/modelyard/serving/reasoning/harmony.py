@@ -26,6 +26,9 @@ class Harmony(ReasoningFormat):
     def parser(self, prompt_tail: str) -> OutputParser:
         return _ChannelParser(in_answer=prompt_tail.endswith(MESSAGE))
 
+    def continuing_parser(self, prefill: str) -> OutputParser:
+        return _ChannelParser(in_answer=True)
+
     def answer_prefix(self, prompt: str) -> str:
         return "" if prompt.endswith(MESSAGE) else f"{_CHANNEL}final{MESSAGE}"
 

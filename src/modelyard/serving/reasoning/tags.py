@@ -15,6 +15,10 @@ class TaggedReasoning(ReasoningFormat):
     def parser(self, prompt_tail: str) -> OutputParser:
         return TagParser(self.opening, self.closing, opened=self._is_opened_by(prompt_tail))
 
+    def continuing_parser(self, prefill: str) -> OutputParser | None:
+        is_open = prefill.lstrip().startswith(self.opening) and self.closing not in prefill
+        return TagParser(self.opening, self.closing, opened=True) if is_open else None
+
     def answer_prefix(self, prompt: str) -> str:
         return self.closing if self._is_opened_by(prompt) else ""
 

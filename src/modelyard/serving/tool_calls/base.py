@@ -26,6 +26,8 @@ class ToolFormat(NamedTuple):
     content_after: str = ""  # If the model may go on writing after its calls, their last marker.
     # It writes earlier calls into a message, for the templates that do not read `tool_calls`.
     encode: Callable[[Sequence[RawCall]], str] | None = None
+    # It maps the id of an earlier call to one that the template accepts.
+    map_call_id: Callable[[str], str] | None = None
     # To force a call: the text that starts the reply, and the shape of the JSON that follows.
     forced_prefix: str = ""
     arguments_key: str = "arguments"
