@@ -199,3 +199,7 @@ def test_only_an_admin_may_release_code(server, tmp_path):
         submitter.release(tmp_path / "own.py")
 
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_python_client_calls_a_flow(server):
+    assert server.client.inference.flow("joining", {"models": ["other"]}) == ["model_not_found"]

@@ -9,7 +9,7 @@ import onnx
 import pytest
 from onnx import numpy_helper, parser
 
-from modelyard import Client
+from modelyard import Client, ModelyardError
 from modelyard.core.telemetry import NO_TELEMETRY
 
 X = {"name": "x", "datatype": "FP32", "shape": [2, 2], "data": [[1, 2], [3, 4.5]]}
@@ -103,3 +103,16 @@ def test_onnx_runtime_writes_no_telemetry_files(tmp_path):
     )
 
     assert (b"cannot load no.onnx" in done.stderr, list(tmp_path.iterdir())) == (True, [])
+
+
+def test_the_python_client_runs_tensors(release, yard):
+    outputs = yard.client.inference.infer("own-model", [X, N])
+
+    assert (outputs["y"]["data"], outputs["m"]["data"]) == ([21, 48], [3])
+
+
+def test_the_python_client_raises_the_protocols_errors(yard):
+    with pytest.raises(ModelyardError) as raised:
+        yard.client.inference.infer("nobody", [X])
+
+    assert raised.value.code == "model_not_found"

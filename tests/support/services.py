@@ -26,17 +26,17 @@ PACKAGES = ["postgresql 18.*", "seaweedfs", "etcd", "kubernetes-server", "openss
 AS_NOBODY = {"user": "nobody", "cwd": "/"} if os.geteuid() == 0 else {}  # PostgreSQL refuses root
 
 
-def install_programs():
-    folder = ROOT / ".tools" / "services"
+def install_programs(name="services", packages=PACKAGES):
+    folder = ROOT / ".tools" / name
     if AS_NOBODY and not all(each.stat().st_mode & 1 for each in (ROOT, *ROOT.parents)):
-        folder = Path("/var/cache/modelyard-tests/services")
+        folder = Path("/var/cache/modelyard-tests", name)
     folder.parent.mkdir(exist_ok=True)
 
     async def install():
         cache = folder.with_name("services-cache")
         records = await rattler.solve(
             ["conda-forge"],
-            PACKAGES,
+            packages,
             gateway=rattler.Gateway(cache_dir=cache / "index"),
             virtual_packages=rattler.VirtualPackage.detect(),
         )

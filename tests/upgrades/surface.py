@@ -12,6 +12,8 @@ import modelyard
 from modelyard.cli.app import app
 from modelyard.client.arena import ArenaClient
 from modelyard.client.batches import BatchClient
+from modelyard.client.evals import EvalClient
+from modelyard.client.inference import InferenceClient
 from modelyard.client.regression import RegressionClient
 from modelyard.core.errors import Code
 from modelyard.core.settings import Settings
@@ -67,6 +69,8 @@ def python():
     parts = {
         "Client.arena": ArenaClient,
         "Client.batches": BatchClient,
+        "Client.evals": EvalClient,
+        "Client.inference": InferenceClient,
         "Client.regression": RegressionClient,
     }
     for name, kind in (exported | parts).items():

@@ -11,6 +11,7 @@ from modelyard.client.batches import BatchClient
 from modelyard.client.discovery import home_key, read_server_address, running_server
 from modelyard.client.evals import EvalClient
 from modelyard.client.folders import locate
+from modelyard.client.inference import InferenceClient
 from modelyard.client.regression import RegressionClient
 from modelyard.client.specs import load_spec, resolve_eval_paths
 from modelyard.client.transport import Transport, checked_url, part
@@ -59,6 +60,7 @@ class Client:
         self._call = self._transport.call
         self.arena, self.batches = ArenaClient(self._transport), BatchClient(self._transport)
         self.regression, self.evals = RegressionClient(self._transport), EvalClient(self._transport)
+        self.inference = InferenceClient(self._transport)
 
     @property
     def url(self) -> str:

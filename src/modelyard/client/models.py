@@ -5,6 +5,7 @@ from typing import Any
 
 import aiohttp
 
+from modelyard.client.inference import as_list
 from modelyard.core.errors import Code, ModelyardError, OverloadedError
 
 
@@ -33,7 +34,7 @@ class Models:
 
     async def rerank(self, model: str, query: str, documents: Sequence[str]) -> list[float]:
         """Return each document's relevance score, in the order given."""
-        body = {"model": model, "query": query, "documents": list(documents)}
+        body = {"model": model, "query": query, "documents": as_list(documents)}
         results = (await self.post("/v1/rerank", body))["results"] if documents else []
         return [item["relevance_score"] for item in sorted(results, key=lambda r: r["index"])]
 
@@ -61,7 +62,5 @@ class Models:
         raise failure
 
     async def _infer(self, path: str, model: str, texts: Sequence[str]) -> list[dict[str, Any]]:
-        if isinstance(texts, str):
-            raise TypeError("Pass a list of texts, not a single string.")
-        body = {"model": model, "input": list(texts)}
+        body = {"model": model, "input": as_list(texts)}
         return list((await self.post(path, body))["data"]) if texts else []

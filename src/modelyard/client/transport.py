@@ -83,7 +83,10 @@ class Transport:
 
     def _error_from(self, response: httpx2.Response) -> ModelyardError:
         try:
-            error = ModelyardError.from_json(response.json()["error"])
+            body = response.json()
+            is_text = isinstance(body["error"], str)  # as the Open Inference Protocol requires
+            details = {"code": body["code"], "message": body["error"]} if is_text else body["error"]
+            error = ModelyardError.from_json(details)
         except (ValueError, KeyError, TypeError):
             return self._unreachable(f"returned a {response.status_code} that is not Modelyard's")
         error.message = error.message.removesuffix(error.hint).strip()  # /v1 appends the hint.

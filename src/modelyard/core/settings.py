@@ -53,6 +53,14 @@ def _checked_url(url: str) -> str:
     return url
 
 
+def _checked_origin(origin: str) -> str:
+    """Return the origin as a browser writes it in a request."""
+    origin = origin.strip().lower().removesuffix("/")
+    if not (origin.isascii() and re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^\s/?#*@,]+", origin)):
+        raise ValueError("An origin is a scheme and a host, such as https://app.example.com, or *")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+
+
 def _checked_pod_variables(variables: dict[str, str]) -> dict[str, str]:
     if reserved := sorted(_RESERVED_POD_VARIABLES & set(variables)):
         raise ValueError(f"Remove {', '.join(reserved)}, which Modelyard sets itself")
@@ -103,6 +111,9 @@ class Settings(BaseSettings):
     )
     own_url: Annotated[str, AfterValidator(_checked_url)] | None = Field(
         None, description="The URL at which flows call this server, if not its listening address."
+    )
+    cors_origins: list[Annotated[str, AfterValidator(_checked_origin)]] = Field(
+        [], description="The origins whose pages may call the inference routes, or `*` for any."
     )
     kubernetes_namespace: str | None = Field(
         None, description="The namespace for jobs and replicas, if not that of the credentials."

@@ -22,3 +22,4 @@ ROUTES: dict[Task, str] = {
     "tensor": "/v2/models/{model}/infer",
     "flow": "/v1/flows/{model}",
 }
+INFERENCE_PREFIXES = "/v1/", "/v2/", "/tokenize", "/detokenize"

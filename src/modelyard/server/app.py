@@ -8,6 +8,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic.json_schema import models_json_schema
 from sqlalchemy import select
+from starlette.types import ASGIApp
 
 from modelyard.pipeline.services import Services
 from modelyard.schemas.keys import Role
@@ -15,6 +16,7 @@ from modelyard.schemas.release import ServerInfo
 from modelyard.server.access_log import AccessLog
 from modelyard.server.api import arena, evals, home, keys, models, regression, releases, work
 from modelyard.server.auth import AuthMiddleware
+from modelyard.server.cors import InferenceCorsMiddleware
 from modelyard.server.errors import handle_errors
 from modelyard.server.gateway import (
     admission,
@@ -36,6 +38,11 @@ _NO_TELEMETRY: Any = dict.fromkeys(
 
 
 class _App(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        """Put CORS outermost, so that a page can read every error, even a 500."""
+        stack, origins = super().build_middleware_stack(), self.state.services.settings.cors_origins
+        return InferenceCorsMiddleware(stack, origins) if origins else stack
+
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
         _, bodies = models_json_schema(
