@@ -19,7 +19,7 @@ from modelyard.pipeline.services import Services
 from modelyard.schemas.generation import Chat, Delta, Options, Token, collect_replies
 from modelyard.schemas.keys import INTERNAL_CALLER
 from modelyard.schemas.workers import ItemResult, WorkItem
-from modelyard.serving.encoder import EncoderEndpoint, PreparedRows, Results, decode_outputs
+from modelyard.serving.encoder import BaseEncoderEndpoint, PreparedRows, Results, decode_outputs
 from modelyard.serving.protocol.base import TextApiRequest
 from modelyard.serving.protocol.encoding import EncoderRequest
 from modelyard.serving.protocol.registry import REQUESTS
@@ -37,7 +37,7 @@ class Answerer:
     """Answers the requests that a batch sends to one release, at one path."""
 
     route: Route
-    endpoint: TextEndpoint | EncoderEndpoint
+    endpoint: TextEndpoint | BaseEncoderEndpoint
     path: str
 
     @classmethod
@@ -45,7 +45,7 @@ class Answerer:
         router = services.router
         route = await router.route(release, INTERNAL_CALLER)
         if issubclass(kind := REQUESTS[path], EncoderRequest):
-            return cls(route, await router.endpoint(route, EncoderEndpoint, kind.task), path)
+            return cls(route, await router.endpoint(route, BaseEncoderEndpoint, kind.task), path)
         return cls(route, await router.endpoint(route, TextEndpoint), path)
 
     async def answer(self, line: int, body: str) -> Answer:
@@ -67,7 +67,7 @@ class Answerer:
     async def _prepare(self, line: int, body: str) -> "_TextLine | _EncoderLine":
         request, endpoint = REQUESTS[self.path].parse(body.encode()), self.endpoint
         if isinstance(request, EncoderRequest):
-            assert isinstance(endpoint, EncoderEndpoint)
+            assert isinstance(endpoint, BaseEncoderEndpoint)
             return _EncoderLine(line, request, endpoint, await request.prepare(endpoint))
         assert isinstance(request, TextApiRequest) and isinstance(endpoint, TextEndpoint)
         if (neutral := request.to_neutral()).options.streamed:
@@ -114,7 +114,7 @@ class _EncoderLine:
 
     line: int
     request: EncoderRequest
-    endpoint: EncoderEndpoint
+    endpoint: BaseEncoderEndpoint
     prepared: PreparedRows[Any]
 
     def work_item(self) -> WorkItem | None:

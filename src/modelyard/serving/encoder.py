@@ -5,10 +5,11 @@ replica, and the request's class renders the results.
 """
 
 import base64
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,21 +38,61 @@ class Results(NamedTuple, Generic[T]):
 
 
 class PreparedRows(NamedTuple, Generic[T]):
-    """A tokenized request: the rows to run, and the function from their outputs to results."""
+    """A preprocessed request: the rows to run, and the function from their outputs to results."""
 
-    rows: list[EncoderRow]  # empty if the results need no model
+    rows: list[Any]  # empty if the results need no model
     postprocess: Callable[[list[Floats]], Awaitable[Results[T]]]
 
 
-class EncoderEndpoint:
+class BaseEncoderEndpoint(ABC):
+    """What encoders of text and of images share. Every input is a string."""
+
     def __init__(self, launch: Launch, pool: Callable[[], ReplicaPool], folder: Path) -> None:
         self.launch, self.pool = launch, pool
         self.encoding = Encoding.model_validate_json(read_part(folder, ENCODING_FILE))
-        self.rows = EncoderTokenizer(folder, self.encoding, launch.context)
 
-    async def read(self, texts: Sequence[str]) -> Results[Floats]:
-        """Return each text's embedding, or its score for each label."""
-        return await self.execute(await self.prepare_texts(texts))
+    @abstractmethod
+    async def prepare_inputs(self, inputs: Sequence[str], /) -> PreparedRows[Floats]:
+        """Turn each input into a row, without calling a replica. Raise if one is unusable."""
+
+    @abstractmethod
+    async def run(self, rows: Sequence[Any]) -> list[Floats]:
+        """Return each row's raw output, flattened."""
+
+    async def read(self, inputs: Sequence[str]) -> Results[Floats]:
+        """Return each input's embedding, or its score for each label."""
+        return await self.execute(await self.prepare_inputs(inputs))
+
+    async def execute(self, prepared: PreparedRows[T]) -> Results[T]:
+        return await prepared.postprocess(await self.run(prepared.rows) if prepared.rows else [])
+
+    def activated(self, output: Floats) -> Floats:
+        """Apply the model's activation function, and raise if the output is not finite."""
+        if not np.isfinite(output).all():
+            message = "The model's output for one of these inputs is not a number."
+            raise ModelyardError(Code.INVALID_REQUEST, message, "Leave that input out.")
+        if self.encoding.activation == "softmax":
+            weights: Floats = np.exp(output - output.max(-1, keepdims=True))
+            return np.asarray(weights / weights.sum(-1, keepdims=True))
+        if self.encoding.activation == "sigmoid":
+            return np.asarray(np.exp(-np.logaddexp(0, -output)))
+        return output
+
+    async def _predict(self, rows: Sequence[Any], tokens: int) -> list[Floats]:
+        """Call a replica, and retry once if it dies. `tokens` extends the stall timeout."""
+        predict = partial(self.pool().predict, rows, tokens)
+        try:
+            return decode_outputs(await predict())
+        except ModelyardError as error:
+            if not error.is_a(Code.ENGINE_FAILED):
+                raise
+        return decode_outputs(await predict())
+
+
+class EncoderEndpoint(BaseEncoderEndpoint):
+    def __init__(self, launch: Launch, pool: Callable[[], ReplicaPool], folder: Path) -> None:
+        super().__init__(launch, pool, folder)
+        self.rows = EncoderTokenizer(folder, self.encoding, launch.context)
 
     async def score(self, chat: list[Message], replies: Sequence[str]) -> Results[Floats]:
         """Return how well each reply, or document, answers the chat."""
@@ -61,7 +102,7 @@ class EncoderEndpoint:
         """Return the named entities in each text."""
         return await self.execute(await self.prepare_entities(texts))
 
-    async def prepare_texts(self, texts: Sequence[str]) -> PreparedRows[Floats]:
+    async def prepare_inputs(self, texts: Sequence[str]) -> PreparedRows[Floats]:
         return self._prepared(await _offload(texts, lambda: list(map(self.rows.text, texts))))
 
     async def prepare_replies(
@@ -95,30 +136,8 @@ class EncoderEndpoint:
 
         return PreparedRows(rows, postprocess)
 
-    async def execute(self, prepared: PreparedRows[T]) -> Results[T]:
-        return await prepared.postprocess(await self.run(prepared.rows) if prepared.rows else [])
-
     async def run(self, rows: Sequence[EncoderRow]) -> list[Floats]:
-        """Return each row's raw output, flattened. Retry once if the replica dies."""
-        predict = partial(self.pool().predict, rows, _count_tokens(rows))
-        try:
-            return decode_outputs(await predict())
-        except ModelyardError as error:
-            if not error.is_a(Code.ENGINE_FAILED):
-                raise
-        return decode_outputs(await predict())
-
-    def activated(self, output: Floats) -> Floats:
-        """Apply the model's activation function, and raise if the output is not finite."""
-        if not np.isfinite(output).all():
-            message = "The model's output for one of these texts is not a number."
-            raise ModelyardError(Code.INVALID_REQUEST, message, "Leave that text out.")
-        if self.encoding.activation == "softmax":
-            weights: Floats = np.exp(output - output.max(-1, keepdims=True))
-            return np.asarray(weights / weights.sum(-1, keepdims=True))
-        if self.encoding.activation == "sigmoid":
-            return np.asarray(np.exp(-np.logaddexp(0, -output)))
-        return output
+        return await self._predict(rows, _count_tokens(rows))
 
     def _prepared(self, fitted: list[FittedRow]) -> PreparedRows[Floats]:
         rows = [each.row for each in fitted]

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
 from pydantic import BaseModel
@@ -43,8 +44,10 @@ Context = CheckContext[FidelityCheck, OutputComparison]
 
 
 class OutputFidelity(BaseFidelity[OutputComparison]):
-    tasks, unused_keys = ENCODING, ("max_kl",)
+    tasks = ENCODING
+    unused_keys: ClassVar[tuple[str, ...]] = ("max_kl",)
     cached_as = "OutputFigures", OutputComparison
+    inputs_noun: ClassVar[str] = "texts"
 
     async def measure(self, context: Context) -> OutputComparison:
         subject, original = context.subject, await context.subject.original()
@@ -61,7 +64,8 @@ class OutputFidelity(BaseFidelity[OutputComparison]):
 
     def rows(self, evidence: Evidence) -> Iterator[ReportRow]:
         m, limits = evidence.metrics, evidence.limits
-        yield ReportRow(f"PCC {m['pcc']:.6g} over {m['texts']:.0f} texts", f"{limits['min_pcc']:g}")
+        pcc = f"PCC {m['pcc']:.6g} over {m['texts']:.0f} {self.inputs_noun}"
+        yield ReportRow(pcc, f"{limits['min_pcc']:g}")
         yield ReportRow(f"errors up to {m['max_error']:.2g}", f"{limits['max_error']:.2g}")
         batched = f"changed by up to {m['batch_error']:.2g} in a batch"
         yield ReportRow(batched, f"{limits['batch_error']:.2g}")
@@ -129,7 +133,7 @@ def conclude(comparison: OutputComparison, check: FidelityCheck) -> Evidence:
     verdict = Verdict.FAILED
     hint = "Use --quant f32, or accept the loss with checks.fidelity.min_pcc and max_error."
     if comparison.batch_error > limits["batch_error"]:
-        summary = f"A text's output changes by {comparison.batch_error:.2g} in a batch"
+        summary = f"An output changes by {comparison.batch_error:.2g} in a batch"
         hint = "Use --quant f32. If you did, the model does not mask its padding."
     elif comparison.pcc < limits["min_pcc"]:
         pcc = format_against_limit(comparison.pcc, limits["min_pcc"], 6)

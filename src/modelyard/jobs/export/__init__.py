@@ -1,5 +1,8 @@
 """Export an encoder to ONNX, in the work folder."""
 
+from pathlib import Path
+from typing import Any
+
 import onnx
 
 from modelyard.core.progress import Progress
@@ -11,7 +14,7 @@ from modelyard.packaging.int8 import find_matmul_inputs, quantize_matrices
 from modelyard.packaging.sources.view import fetch
 from modelyard.packaging.tokenizer import load_prompting, load_tokenizer, save_prompting
 from modelyard.schemas.artifact import Contents
-from modelyard.schemas.encoding import ENCODING_FILE
+from modelyard.schemas.encoding import ENCODING_FILE, Encoding
 
 GRAPH_FILE, WEIGHTS_FILE = "model.onnx", "model.onnx.data"
 
@@ -31,16 +34,22 @@ def run(job: ExportJob, paths: JobPaths, progress: Progress) -> Contents:
             graph,
             calibrate_channel_absmax(graph, names, tokenizer, encoding.max_tokens, paths.work),
         )
-    onnx.save(graph, folder / GRAPH_FILE, save_as_external_data=True, location=WEIGHTS_FILE)
-    (folder / WEIGHTS_FILE).touch()
     prompting = load_prompting(view.folder, tokenizer, tokenizer.get_vocab_size())
     save_prompting(folder, tokenizer, prompting)
+    return save_encoder(folder, graph, encoding, job.quant, model.num_parameters())
+
+
+def save_encoder(
+    folder: Path, graph: Any, encoding: Encoding, quant: str, parameters: int
+) -> Contents:
+    onnx.save(graph, folder / GRAPH_FILE, save_as_external_data=True, location=WEIGHTS_FILE)
+    (folder / WEIGHTS_FILE).touch()
     (folder / ENCODING_FILE).write_text(encoding.model_dump_json(indent=2), encoding="utf-8")
     weight_bytes = sum((folder / name).stat().st_size for name in (GRAPH_FILE, WEIGHTS_FILE))
     return Contents(
         task=encoding.task,
         weights=GRAPH_FILE,
-        quant=job.quant,
+        quant=quant,
         bytes=weight_bytes,
-        bits_per_weight=round(8 * weight_bytes / model.num_parameters(), 2),
+        bits_per_weight=round(8 * weight_bytes / parameters, 2),
     )

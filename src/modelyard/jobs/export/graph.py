@@ -51,22 +51,29 @@ def export_graph(model: Any, encoding: Encoding) -> Any:
         names.append("token_type_ids")
     example = tuple(torch.ones(2, 9, dtype=torch.int64) for _ in names)
     example[1][0, -2:] = 0
+    pooled = _PooledEncoder(model, encoding)
+    inputs = dict(zip(names, example, strict=True))
+    return export_module(pooled, inputs, {0: "texts", 1: "tokens"}, model.config.model_type)
+
+
+def export_module(module: Any, example: dict[str, Any], axes: dict[int, str], name: str) -> Any:
+    """Return the graph of a module with one output. `axes` are dynamic in each of its inputs."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                _PooledEncoder(model, encoding).eval(),
-                example,
-                input_names=names,
+                module.eval(),
+                tuple(example.values()),
+                input_names=list(example),
                 output_names=["output"],
-                dynamic_shapes=[{0: "texts", 1: "tokens"} for _ in names],
+                dynamic_shapes=[dict(axes) for _ in example],
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ModelyardError(
             Code.UNSUPPORTED,
-            f"torch cannot export this {model.config.model_type} model to ONNX: {cause:.300}",
+            f"torch cannot export this {name} model to ONNX: {cause:.300}",
             "Export it yourself and release that file, or wrap it in a flow.",
         ) from None
     graph = program.model_proto

@@ -10,7 +10,11 @@ from modelyard.core import machine
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.schemas.encoding import Encoding
 
-_AUTO_CLASSES = {"embed": "AutoModel", "entities": "AutoModelForTokenClassification"}
+_AUTO_CLASSES = {
+    "embed": "AutoModel",
+    "entities": "AutoModelForTokenClassification",
+    "classify_image": "AutoModelForImageClassification",
+}
 
 
 def load_encoder(folder: Path, encoding: Encoding) -> Any:

@@ -12,7 +12,7 @@ from modelyard.server.bodies import json_response, read_body
 from modelyard.server.gateway.admission import admit, record_prompt_tokens, takes
 from modelyard.server.gateway.responses import unless_disconnected
 from modelyard.server.parameters import services_of
-from modelyard.serving.encoder import EncoderEndpoint, Results
+from modelyard.serving.encoder import BaseEncoderEndpoint, Results
 from modelyard.serving.flow import FlowEndpoint
 from modelyard.serving.protocol.encoding import EncoderRequest
 from modelyard.serving.protocol.registry import REQUESTS
@@ -35,7 +35,7 @@ def _handler(kind: type[EncoderRequest]) -> Callable[[Request], Awaitable[Respon
     async def encode(request: Request) -> Response:
         body = await read_body(request, kind)
         route = await admit(request, body.model, body.user)
-        encoder = await services_of(request).router.endpoint(route, EncoderEndpoint, kind.task)
+        encoder = await services_of(request).router.endpoint(route, BaseEncoderEndpoint, kind.task)
         results = await unless_disconnected(request.receive, _run(encoder, body))
         render = partial(body.render, results, encoder.encoding)
         response = await json_response(render, sum(map(len, results.items)))
@@ -45,7 +45,7 @@ def _handler(kind: type[EncoderRequest]) -> Callable[[Request], Awaitable[Respon
     return encode
 
 
-async def _run(encoder: EncoderEndpoint, body: EncoderRequest) -> Results[Any]:
+async def _run(encoder: BaseEncoderEndpoint, body: EncoderRequest) -> Results[Any]:
     return await encoder.execute(await body.prepare(encoder))
 
 

@@ -39,9 +39,10 @@ class EncoderRequest(ApiRequest):
     def texts(self) -> list[str]:
         """The texts that each get a result."""
 
-    async def prepare(self, encoder: EncoderEndpoint) -> PreparedRows[Any]:
-        """Tokenize the request without calling a replica."""
-        return await encoder.prepare_texts(self.texts)
+    async def prepare(self, encoder: Any) -> PreparedRows[Any]:
+        """Preprocess the request for an endpoint of its task, without calling a replica."""
+        prepared: PreparedRows[Floats] = await encoder.prepare_inputs(self.texts)
+        return prepared
 
     @abstractmethod
     def render(self, results: Results[Any], encoding: Encoding) -> Json:
