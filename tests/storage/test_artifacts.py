@@ -59,7 +59,7 @@ def test_a_partial_artifact_is_never_visible(store, monkeypatch):
     def full_disk(path):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(artifacts, "_fsync", full_disk)
+    monkeypatch.setattr(artifacts, "fsync", full_disk)
 
     with pytest.raises(OSError, match="No space"):
         publish(store)

@@ -1,5 +1,6 @@
 """The client's HTTP layer, which raises every failure as a `ModelyardError`."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
@@ -64,7 +65,14 @@ class Transport:
         except ValidationError:
             raise self._error_from(response) from None
 
-    def download(self, path: str, file: Path, *, resume: bool = False) -> None:
+    def download(
+        self,
+        path: str,
+        file: Path,
+        *,
+        resume: bool = False,
+        on_bytes: Callable[[int], None] = lambda count: None,
+    ) -> None:
         """Append a download to `file`. With `resume`, fetch only the bytes that `file` lacks."""
         headers = {"Range": f"bytes={file.stat().st_size}-"} if resume else {}
         try:
@@ -74,7 +82,8 @@ class Transport:
                     raise self._error_from(response)
                 ignored_range = resume and response.status_code != 206  # Some proxies do.
                 with file.open("wb" if ignored_range else "ab") as stream:
-                    stream.writelines(response.iter_bytes())
+                    for block in response.iter_bytes():
+                        on_bytes(stream.write(block))
         except httpx2.HTTPError as error:
             raise self._unreachable(f"does not answer ({type(error).__name__})") from None
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -90,6 +91,18 @@ def copy(file: Path, to: Path, on_bytes: Callable[[int], None]) -> None:
     with file.open("rb") as source, to.open("wb") as stream:
         while block := source.read(_BLOCK_BYTES):
             on_bytes(stream.write(block))
+
+
+def fsync(path: Path) -> None:
+    """Flush a file or a folder. Windows flushes only a writable file, and cannot open a folder."""
+    is_windows = sys.platform == "win32"
+    if is_windows and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if is_windows else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def link_or_copy(file: Path, link: Path) -> None:

@@ -1,14 +1,13 @@
 """The artifact store: content-addressed folders, published atomically."""
 
-import os
 import shutil
-import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from modelyard.core.errors import Code, ModelyardError
-from modelyard.core.files import link_or_copy, sha256_of, write_atomically
+from modelyard.core.files import fsync, link_or_copy, sha256_of, write_atomically
 from modelyard.core.progress import Meter, Progress, ignore_progress, subrange
 from modelyard.schemas.artifact import MANIFEST, Contents, Manifest, Provenance, artifact_digest
 from modelyard.schemas.checkpoint import File
@@ -58,9 +57,14 @@ class ArtifactStore:
                 raise damaged_error(str(self.folder(digest) / file.name))
         return self.folder(digest)
 
+    def open(self, digest: str, file: File) -> BinaryIO:
+        """Open one of an artifact's files for reading, without fetching or verifying it."""
+        return (self.folder(digest) / file.name).open("rb")
+
     def opener(self, manifest: Manifest) -> Opener:
         """Return a function that opens the weights for reading, without fetching them whole."""
-        return lambda: (self.folder(manifest.digest) / manifest.weights).open("rb")
+        (file,) = (file for file in manifest.files if file.name == manifest.weights)
+        return lambda: self.open(manifest.digest, file)
 
     def manifest(self, digest: str) -> Manifest | None:
         """Return an artifact's manifest, or None if any file is missing or has the wrong size."""
@@ -126,11 +130,11 @@ class ArtifactStore:
         """Move a folder that holds the manifest's files into the store, atomically and durably."""
         (staging / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
         for path in staging.iterdir():
-            _fsync(path)
+            fsync(path)
         self._published.mkdir(parents=True, exist_ok=True)
         self.remove(manifest.digest)  # There may be a damaged copy.
         staging.rename(self.folder(manifest.digest))
-        _fsync(self._published)
+        fsync(self._published)
 
     def is_intact(self, digest: str) -> bool:
         """Return True if every file matches its checksum. This reads the whole artifact."""
@@ -200,15 +204,3 @@ def read_part(folder: Path, name: str) -> str:
             f"The artifact's files cannot be read: {error.strerror}.",
             _REBUILD_HINT,
         ) from None
-
-
-def _fsync(path: Path) -> None:
-    """Flush a file or a folder. Windows flushes only a writable file, and cannot open a folder."""
-    is_windows = sys.platform == "win32"
-    if is_windows and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDWR if is_windows else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

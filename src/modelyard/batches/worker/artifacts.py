@@ -5,10 +5,11 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from modelyard.client.downloads import download_verified
 from modelyard.client.transport import Transport
 from modelyard.core.errors import Code, ModelyardError
-from modelyard.core.files import sha256_of
 from modelyard.schemas.artifact import Manifest, artifact_digest
+from modelyard.schemas.checkpoint import File
 from modelyard.storage.artifacts import ArtifactStore
 
 _CACHE_SIZE = 3
@@ -34,28 +35,18 @@ class Artifacts:
         if digest not in self._verified and not self._store.is_intact(digest):
             self._evict(draft := self._store.work_folder(digest.removeprefix("sha256:")))
             for file in manifest.files:
-                self._download(
-                    f"/api/work/attempts/{attempt}/files/{file.name}",
-                    draft / file.name,
-                    file.bytes,
-                    file.sha256,
-                )
+                route = f"/api/work/attempts/{attempt}/files/{file.name}"
+                self._download(route, file, draft / file.name)
             self._store.adopt(draft, manifest)
         self._store.folder(digest).touch()
         self._verified.add(digest)
 
-    def _download(self, route: str, path: Path, size: int, sha256: str) -> None:
-        """Download a file. If a resumed download fails its checksum, start it over once."""
-        for _ in range(1 + path.exists()):
-            path.touch()
-            if (have := path.stat().st_size) < size:
-                offset = f", from byte {have:,}" if have else ""
-                self._say(f"Downloading {path.name}{offset}.")
-                self._transport.download(route, path, resume=True)
-            if sha256_of(path) == sha256:
-                return
-            path.unlink()
-        raise ModelyardError(Code.NETWORK_FAILED, f"{path.name} does not match its checksum.")
+    def _download(self, route: str, file: File, path: Path) -> None:
+        def announce(offset: int) -> None:
+            resumed = f", from byte {offset:,}" if offset else ""
+            self._say(f"Downloading {file.name}{resumed}.")
+
+        download_verified(self._transport, route, file, path, on_start=announce)
 
     def _evict(self, draft: Path) -> None:
         draft.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,6 @@
 """A release's or an eval's report as Markdown and JUnit XML, for a pull request."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, SubElement
 
 from modelyard.checks.report import EvidenceReport, ReleaseReport
 from modelyard.core.files import writing
-from modelyard.core.markup import escape_markdown, junit_document
+from modelyard.core.markup import escape_markdown, junit_document, markdown_table
 from modelyard.schemas.evidence import Evidence, Verdict
 from modelyard.schemas.release import Release
 
@@ -50,27 +50,20 @@ def _markdown(outcomes: Sequence[Outcome]) -> str:
         lines += [f"### {escape_markdown(name)}: {status}", ""]
         lines += [escape_markdown(problem), ""] if problem else []
         rows = ((row.name, row.measured, row.limit, row.verdict) for row in report.rows())
-        lines += _table(("", "Measured", "Limit", "Verdict"), rows)
+        lines += markdown_table(("", "Measured", "Limit", "Verdict"), rows)
         for table in report.tables():
-            lines += _table(table.header, table.rows[:_TABLE_ROWS])
+            lines += markdown_table(table.header, table.rows[:_TABLE_ROWS])
         for samples in report.samples(only_failed=True):
             replies, (name, other) = samples.replies[:_SAMPLES_SHOWN], samples.columns
             cells = ((each.prompt, each.note, each.reply, each.other or "") for each in replies)
             lines += [
                 f"{samples.title}:",
                 "",
-                *_table(("Prompt", "", name or "Reply", other), cells),
+                *markdown_table(("Prompt", "", name or "Reply", other), cells),
             ]
         lines += [f"- {escape_markdown(line)}" for line in (*report.warnings(), *report.skipped())]
         lines.append("")
     return "\n".join(lines)
-
-
-def _table(header: Sequence[str | None], rows: Iterable[Sequence[str]]) -> list[str]:
-    def line(cells: Sequence[str | None]) -> str:
-        return "| " + " | ".join(escape_markdown((cell or "")[:400]) for cell in cells) + " |"
-
-    return [line(header), "|---" * len(header) + "|", *map(line, rows), ""]
 
 
 def _junit(outcomes: Sequence[Outcome]) -> str:

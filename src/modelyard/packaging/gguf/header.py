@@ -6,6 +6,7 @@
 import math
 import os
 import struct
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -38,6 +39,8 @@ class Header(NamedTuple):
     fields: dict[str, Any]
     tensors: list[TensorInfo]
     data_offset: int = 0  # where tensor data starts in the file; tensor offsets are relative to it
+    spans: Mapping[str, slice] = {}  # where each field is in the file
+    tensor_infos: slice = slice(0, 0)  # where the list of tensors is
 
     def of_model(self, key: str, default: Any = None) -> Any:
         """Return a field in the architecture's namespace, such as `llama.context_length`."""
@@ -78,13 +81,16 @@ class _HeaderParser:
         self._name = name
 
     def header(self) -> Header:
-        _, version, tensors, fields = self._unpack("IIQQ")
+        _, version, tensor_count, field_count = self._unpack("IIQQ")
         if version not in (2, 3):
             raise ValueError(f"version {version}")
-        return Header(
-            {self._string(): self._value(*self._unpack("I")) for _ in range(fields)},
-            [self._tensor() for _ in range(tensors)],
-        )
+        fields, spans = {}, {}
+        for _ in range(field_count):
+            start, key = self._position, self._string()
+            fields[key] = self._value(*self._unpack("I"))
+            spans[key] = slice(start, self._position)
+        start, tensors = self._position, [self._tensor() for _ in range(tensor_count)]
+        return Header(fields, tensors, spans=spans, tensor_infos=slice(start, self._position))
 
     def _tensor(self) -> TensorInfo:
         name = self._string()

@@ -7,6 +7,7 @@ folder caches the files that this machine has fetched.
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from filelock import FileLock
 
@@ -15,7 +16,6 @@ from modelyard.core.files import sha256_of, sha256_of_stream
 from modelyard.core.progress import Meter, Progress, ignore_progress
 from modelyard.schemas.artifact import MANIFEST, Manifest
 from modelyard.schemas.checkpoint import File
-from modelyard.schemas.launch import Opener
 from modelyard.schemas.layout import is_weights
 from modelyard.storage.artifacts import ArtifactStore, damaged_error, parse_manifest
 from modelyard.storage.s3.bucket import Bucket
@@ -67,9 +67,8 @@ class S3Store(ArtifactStore):
         self._fetched[digest] = manifest
         return folder
 
-    def opener(self, manifest: Manifest) -> Opener:
-        (file,) = (file for file in manifest.files if file.name == manifest.weights)
-        return lambda: self._bucket.open(_key(manifest.digest, file.name), file.bytes)
+    def open(self, digest: str, file: File) -> BinaryIO:
+        return self._bucket.open(_key(digest, file.name), file.bytes)
 
     def manifest(self, digest: str) -> Manifest | None:
         if not (
@@ -100,7 +99,7 @@ class S3Store(ArtifactStore):
 
     def is_intact(self, digest: str) -> bool:
         def matches_checksum(file: File) -> bool:
-            with self._bucket.open(_key(digest, file.name), file.bytes) as stream:
+            with self.open(digest, file) as stream:
                 return sha256_of_stream(stream) == file.sha256
 
         return bool(
