@@ -8,10 +8,12 @@ import sys
 from modelyard.cli.app import app
 from modelyard.cli.output import print_error
 from modelyard.core.errors import as_known_error
+from modelyard.core.interpreter import collect_garbage_rarely
 from modelyard.core.telemetry import NO_TELEMETRY
 
 
 def main() -> None:
+    collect_garbage_rarely()
     os.environ.update(NO_TELEMETRY)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # We report Hub errors ourselves.
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -10,6 +10,7 @@ from typing import Any
 
 from modelyard.core import machine
 from modelyard.core.errors import Code, ModelyardError, as_known_error
+from modelyard.core.interpreter import collect_garbage_rarely
 from modelyard.core.processes import enable_stack_dumps
 from modelyard.jobs.specs import JOB_SPECS, JobOutcome, JobPaths, JobProgress
 from modelyard.schemas.release import Problem
@@ -27,6 +28,7 @@ class _ProgressPrinter:
 
 
 def main(kind: str, input: str, output: str) -> int:
+    collect_garbage_rarely()
     enable_stack_dumps()
     store = store_at(Path(), input.rpartition("work/")[0] if input.startswith("s3://") else None)
     payload = json.loads(store.read_work(Path(input)) or b"")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from modelyard.core.progress import Progress, keep_alive
 from modelyard.jobs.specs import JobPaths, PackageJob, reset_packaged_folder
-from modelyard.packaging import to_gguf, to_safetensors
+from modelyard.packaging import to_gguf
 from modelyard.packaging.sources.view import CheckpointView, fetch
 from modelyard.schemas.artifact import Contents
 from modelyard.schemas.checkpoint import Checkpoint
@@ -30,6 +30,8 @@ def _gguf(job: PackageJob, download: Download, folder: Path, progress: Progress)
 
 
 def _safetensors(job: PackageJob, download: Download, folder: Path, progress: Progress) -> Contents:
+    from modelyard.packaging import to_safetensors  # Importing ml_dtypes takes most of a second.
+
     view = download(job.inputs.checkpoint)
     if method := job.inputs.ready_made:
         return to_safetensors.adopt(view, method, job.inputs.shape, folder, progress)

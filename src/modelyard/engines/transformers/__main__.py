@@ -5,6 +5,7 @@ import os
 from functools import partial
 from pathlib import Path
 
+from modelyard.core.interpreter import collect_garbage_rarely
 from modelyard.core.telemetry import NO_TELEMETRY
 from modelyard.engines import replica_server
 from modelyard.engines.decoding.server import DecodingServer
@@ -20,6 +21,7 @@ def main() -> None:
         parser.add_argument(flag, type=int, required=True)
     args = parser.parse_args()
 
+    collect_garbage_rarely()
     os.environ.update(NO_TELEMETRY, HF_HUB_OFFLINE="1")  # Some models would fetch kernels.
     import torch
     import transformers

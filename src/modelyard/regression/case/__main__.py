@@ -16,6 +16,7 @@ from modelyard.checks.runner import CheckOutcome, run_check
 from modelyard.checks.subject import Subject
 from modelyard.core.errors import WRONG_INPUT, Code, ModelyardError
 from modelyard.core.files import write_atomically
+from modelyard.core.interpreter import collect_garbage_rarely
 from modelyard.core.processes import STACKS, enable_stack_dumps
 from modelyard.core.settings import load_settings
 from modelyard.regression.plans import KEY_VARIABLE, Plan
@@ -49,6 +50,7 @@ async def run(plan: Plan, file: Path) -> None:
     result, progress = CaseResult(name=plan.case.name), _ProgressPrinter()
     if sys.platform != "win32":
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, _dump_task_stacks)
+    collect_garbage_rarely()
     enable_stack_dumps()
     link = SchedulerLink(lambda reason: print(PAUSED + reason))
     try:
