@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from modelyard import ModelyardError
+from modelyard.core import files
 from modelyard.core.progress import ignore_progress
 from modelyard.schemas.artifact import Contents, Provenance, Recipe
 from modelyard.storage import artifacts, checksums
@@ -79,8 +80,8 @@ def test_publishing_flushes_only_what_windows_can(store, monkeypatch):
         flushed.append(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE)
 
     windows = vars(os) | {"open": open_as_windows, "fsync": record_mode}
-    monkeypatch.setattr(artifacts, "os", SimpleNamespace(**windows))
-    monkeypatch.setattr(artifacts, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(files, "os", SimpleNamespace(**windows))
+    monkeypatch.setattr(files, "sys", SimpleNamespace(platform="win32"))
 
     assert store.is_intact(publish(store).digest)
     assert flushed == [os.O_RDWR] * 2
