@@ -14,7 +14,7 @@ from modelyard.batches.worker.loop import WorkerLoop
 from tests.support import cheats, checkpoints, encoders
 from tests.support.batches import CHAT, attempts, chats, ended, lines_of, submit, working
 from tests.support.packaged import Packaged
-from tests.support.servers import UNCHECKED, eventually, running
+from tests.support.servers import HELLO, UNCHECKED, eventually, running
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +56,7 @@ def verdict(yard, id, name):
     )
 
 
+JSON_FORMAT = {"type": "json_schema", "schema": {"type": "object"}}
 SETTINGS = [
     {},
     {"temperature": 0, "stop": ["e", "\n"]},
@@ -346,3 +347,26 @@ def test_an_encoders_outputs_are_compared_directly(yard, work, name, tmp_path, m
     for each in (batch, on_server):
         replies = [line["response"]["body"] for line in lines_of(yard.openai, each.output_file_id)]
         assert spans(replies) == spans(yard.post("/v1/entities", **body) for body in bodies)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "kept_here"),
+    [
+        ("/v1/responses", {"input": "Hi"}, {"top_logprobs": 1}),
+        ("/v1/messages", {"messages": HELLO}, {"output_format": JSON_FORMAT}),
+    ],
+)
+def test_a_worker_answers_other_dialects(path, body, kept_here, yard, work, name):
+    body = {"model": "bot", "max_tokens": 8, "temperature": 0} | body
+    id = submit(yard.openai, [body, body | kept_here], path, workers="only")
+
+    with work():
+        batch = ended(yard.openai, id)
+
+    reply, _ = (line["response"]["body"] for line in lines_of(yard.openai, batch.output_file_id))
+    direct = yard.post(path, **body)
+    assert [attempt.outcome for attempt in attempts(yard, id, name)] == ["success"]
+    assert reply["usage"] == direct["usage"]
+    assert (
+        reply.get("output", [reply])[0]["content"] == direct.get("output", [direct])[0]["content"]
+    )

@@ -146,7 +146,7 @@ def count_worker_replies(path: str, body: str, route: Route) -> int:
         return 0
     input, options = neutral.input, neutral.options
     is_plain = (
-        not input.must_call
+        not (input.must_call or input.template.reasoning_budget)
         if isinstance(input, Chat)
         else len(input) == 1 and isinstance(input[0], str)
     )

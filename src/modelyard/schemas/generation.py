@@ -51,6 +51,7 @@ def _as_list(value: Any) -> Any:
 
 
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
+StopStrings = Annotated[list[_Stop], BeforeValidator(_as_list), Field(max_length=16)]
 
 
 class Sampling(BaseModel):
@@ -73,9 +74,7 @@ class Sampling(BaseModel):
         None, ge=1, description="The most tokens to generate; the rest of the context unless set."
     )
     seed: int | None = Field(None, description="Makes sampling repeatable.")
-    stop: Annotated[list[_Stop], BeforeValidator(_as_list), Field(max_length=16)] | None = Field(
-        None, description="Up to 16 strings that end a reply."
-    )
+    stop: StopStrings | None = Field(None, description="Up to 16 strings that end a reply.")
 
     def over(self, defaults: "Sampling") -> "Sampling":
         """Return these parameters, with unset ones taken from `defaults`."""
@@ -139,6 +138,8 @@ class Delta:
     calls: list[Call] = field(default_factory=list)
     candidates: list[Scored] = field(default_factory=list)  # Best-of-N candidates, best first.
     read: int = 0  # Prompt tokens, which an external endpoint reports only at the end.
+    reasoning_count: int = 0  # The tokens that were sampled as reasoning, with its markers.
+    stop_string: str | None = None  # The one that ended the reply, if any did.
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
@@ -148,7 +149,8 @@ class Delta:
         self.tokens += later.tokens
         self.count += later.count
         self.read += later.read
-        self.finish = later.finish
+        self.reasoning_count += later.reasoning_count
+        self.finish, self.stop_string = later.finish, later.stop_string
 
 
 async def collect_replies(deltas: AsyncGenerator[Delta, None]) -> list[Delta]:
@@ -165,7 +167,8 @@ class TemplateOptions:
     """How one request is rendered. Its variables override the release's, one by one."""
 
     variables: Mapping[str, Any] = field(default_factory=dict)
-    reasoning_effort: ReasoningEffort | None = None
+    reasoning_effort: ReasoningEffort | Literal["on"] | None = None  # "on" is the model's own.
+    reasoning_budget: int | None = None  # After so many tokens of reasoning, the answer must start.
     skip_reasoning: bool = False  # End the prompt where the answer starts.
     content_as_parts: bool = False  # Give each message's content as a list of one text part.
     add_generation_prompt: bool = True  # End the prompt with the start of an assistant's turn.

@@ -17,7 +17,7 @@ from modelyard.schemas.release import MAX_BODY_BYTES
 from modelyard.schemas.workers import MAX_REPORT_BYTES
 from modelyard.server.errors import error_response
 from modelyard.server.web import cookies
-from modelyard.serving.protocol.registry import REQUESTS
+from modelyard.serving.protocol.registry import dialect_of
 
 _PUBLIC_PATHS = ("/healthz", "/readyz")
 # The minimum role for each path prefix. The first match applies, and a route may require more.
@@ -71,7 +71,7 @@ class AuthMiddleware:
     async def _authenticate(self, scope: Scope, headers: Headers) -> Caller:
         scheme, _, key = headers.get("authorization", "").partition(" ")
         key = key.strip() if scheme.lower() == "bearer" else ""
-        if not key and (kind := REQUESTS.get(scope["path"])) and kind.api_key_header:
+        if not key and (kind := dialect_of(scope["path"], headers)) and kind.api_key_header:
             key = headers.get(kind.api_key_header, "")
         if not key and (caller := await cookies.caller_of(self._services, scope)):
             return caller

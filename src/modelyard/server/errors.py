@@ -4,6 +4,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Scope
@@ -12,7 +13,7 @@ from modelyard.core.errors import Code, ModelyardError, as_known_error
 from modelyard.core.validation import explain
 from modelyard.server.web.rendering import error_page
 from modelyard.serving.protocol.base import error_body
-from modelyard.serving.protocol.registry import REQUESTS
+from modelyard.serving.protocol.registry import dialect_of
 
 
 def error_response(error: ModelyardError, scope: Scope, status: int | None = None) -> Response:
@@ -26,7 +27,7 @@ def error_response(error: ModelyardError, scope: Scope, status: int | None = Non
         headers["Retry-After"] = str(error.retry_after)
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    if kind := REQUESTS.get(path):
+    if kind := dialect_of(path, Headers(scope=scope)):
         body = kind.render_error(error)
     elif path.startswith("/v2"):  # the Open Inference Protocol requires a string
         body = {"error": str(error), "code": error.code}

@@ -35,6 +35,7 @@ async def select_best(
     ranked = sorted(replies, key=lambda reply: -scores[reply.index])
     ranked[0].candidates = [Scored(texts[reply.index], scores[reply.index]) for reply in ranked]
     ranked[0].count += sum(reply.count for reply in ranked[n:])
+    ranked[0].reasoning_count += sum(reply.reasoning_count for reply in ranked[n:])
     for index, reply in enumerate(ranked):
         reply.index = index
     return ranked[:n]

@@ -27,12 +27,14 @@ from modelyard.serving.pool import ReplicaPool
 from modelyard.serving.postprocessing import postprocess
 from modelyard.serving.prompter import Prompter, max_characters
 from modelyard.serving.reasoning import find_reasoning_format
+from modelyard.serving.reasoning_budget import sample_within_budget
 from modelyard.serving.structured_output import engine_schema, tool_call_schema
-from modelyard.serving.text_endpoint import Deltas, PreparedRequest, TextEndpoint
+from modelyard.serving.text_endpoint import Deltas, PreparedRequest, TextEndpoint, TextRequest
 from modelyard.serving.tool_calls import detect_tool_format
 from modelyard.serving.truncation import estimate_tokens, truncate_chat, truncate_ids
 
 _MAX_SMALL_CHARACTERS, _CHARACTERS_PER_MESSAGE = 8_000, 30
+_MAX_COUNTED_PAST_CONTEXT = 200_000
 _SKIP_REASONING = TemplateOptions(skip_reasoning=True)
 
 
@@ -96,6 +98,23 @@ class EngineEndpoint(TextEndpoint):
         prepared = await self._prepare(chat.messages, chat.tools, lead, template)
         must_call, parallel = bool(chat.must_call), chat.parallel_calls
         return replace(prepared, must_call=must_call, parallel_calls=parallel), options
+
+    async def count_tokens(self, request: TextRequest) -> int:
+        context = self.launch.context + _MAX_COUNTED_PAST_CONTEXT
+        unlimited = replace(
+            self,
+            launch=self.launch.model_copy(update={"context": context}),
+            generation=self.generation.model_copy(
+                update={"truncate": False, "max_input_tokens": None}
+            ),
+        )
+        try:
+            prepared = await unlimited.prepare_request(request)
+        except ModelyardError as error:
+            if error.is_a(Code.CONTEXT_EXCEEDED):
+                raise self._too_long("too many tokens to count") from None
+            raise
+        return sum(len(prompt.ids) for prompt in prepared.prompts)
 
     def stream(self, prompt: Prepared, options: Options) -> Deltas:
         generate = self._sample_best_of if self.generation.best_of > 1 else self._sample
@@ -167,13 +186,27 @@ class EngineEndpoint(TextEndpoint):
 
     async def _sample(self, prompt: Prepared, options: Options) -> Deltas:
         # Each engine call prefills once, and decodes as many replies as there are slots.
-        for first in range(0, options.n, self.launch.slots):
+        budget = prompt.template.reasoning_budget
+        for first in range(0, options.n, 1 if budget else self.launch.slots):
             call = self._engine_options(prompt, options, first)
-            output = self.pool().generate(prompt.ids, call)
-            async with aclosing(postprocess(output, self.prompter, prompt, call)) as deltas:
+            deltas = self._call_within(budget, prompt, call) if budget else self._call(prompt, call)
+            async with aclosing(deltas):
                 async for delta in deltas:
                     delta.index += first
                     yield delta
+
+    def _call(self, prompt: Prepared, call: Options) -> Deltas:
+        return postprocess(self.pool().generate(prompt.ids, call), self.prompter, prompt, call)
+
+    def _call_within(self, budget: int, prompt: Prepared, call: Options) -> Deltas:
+        """Generate one reply whose reasoning is limited. It must stream, to be stopped in time."""
+
+        def sample(prompt: Prepared, max_tokens: int) -> Deltas:
+            sampling = call.sampling.model_copy(update={"max_tokens": max_tokens})
+            return self._call(prompt, replace(call, n=1, sampling=sampling, streamed=True))
+
+        assert call.sampling.max_tokens
+        return sample_within_budget(sample, self.prompter, prompt, budget, call.sampling.max_tokens)
 
     def _engine_options(self, prompt: Prepared, options: Options, first: int = 0) -> Options:
         """Resolve the options of the engine call that generates the replies from `first` on."""

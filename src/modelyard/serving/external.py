@@ -83,12 +83,18 @@ class _Choice(BaseModel):
             for t in logprobs or ()
         ]
         count = len(tokens) or (1 if text or reasoning else 0)
-        return Delta(self.index, text, tokens, count, reasoning=reasoning)
+        reasoned = count if reasoning and not text else 0
+        return Delta(self.index, text, tokens, count, reasoning=reasoning, reasoning_count=reasoned)
+
+
+class _CompletionDetails(BaseModel):
+    reasoning_tokens: int | None = None
 
 
 class _Usage(BaseModel):
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    completion_tokens_details: _CompletionDetails | None = None
 
 
 class _Chunk(BaseModel):
@@ -142,6 +148,9 @@ class ExternalEndpoint(TextEndpoint):
         return Prepared([], prompt)
 
     async def prepare_chat(self, chat: Chat, options: Options) -> tuple[Prepared, Options]:
+        if chat.template.reasoning_budget or chat.template.reasoning_effort == "on":
+            message = "An external endpoint's reasoning cannot be turned on or limited from here."
+            raise ModelyardError(Code.UNSUPPORTED, message, "Ask for an effort instead.")
         prepared = await self.prepare(chat.messages, chat.tools)
         return replace(prepared, template=chat.template), options
 
@@ -150,7 +159,7 @@ class ExternalEndpoint(TextEndpoint):
 
         Usage arrives last, so the deltas that finish the replies are held back until then.
         """
-        final_deltas, counted, usage = dict[int, Delta](), 0, None
+        final_deltas, counted, reasoned, usage = dict[int, Delta](), 0, 0, None
         async with self._request_generation(prompt, options) as response:
             async for chunk in self._read_chunks(response):
                 usage = chunk.usage or usage
@@ -161,6 +170,7 @@ class ExternalEndpoint(TextEndpoint):
                         )
                     if (delta := choice.to_delta()).count:
                         counted += delta.count
+                        reasoned += delta.reasoning_count
                         yield delta
         if not final_deltas:
             raise _error(Code.NETWORK_FAILED, "ended a reply before it was finished")
@@ -168,6 +178,8 @@ class ExternalEndpoint(TextEndpoint):
         if usage:
             last = final_deltas[max(final_deltas)]
             last.read, last.count = usage.prompt_tokens, usage.completion_tokens - counted
+            if (details := usage.completion_tokens_details) and details.reasoning_tokens:
+                last.reasoning_count = details.reasoning_tokens - reasoned
         for delta in final_deltas.values():
             yield delta
 

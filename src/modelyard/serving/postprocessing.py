@@ -10,6 +10,7 @@ from modelyard.schemas.generation import Delta, Options, Prepared
 from modelyard.serving.output_parser import OutputParser, partial_match_start
 from modelyard.serving.prompter import Prompter
 from modelyard.serving.reasoning import find_reasoning_format
+from modelyard.serving.reasoning.counting import ReasoningCounter
 from modelyard.serving.text_endpoint import Deltas
 from modelyard.serving.tool_calls import detect_tool_format
 from modelyard.serving.tool_calls.base import Schemas, ToolFormat
@@ -27,17 +28,24 @@ async def postprocess(
     checkers = [StopChecker(stops, end_tokens, strip_space) for _ in range(options.n)]
     parsing = _Parsing(prompter, prompt, options)
     parsers = [parsing.new_parsers() for _ in range(options.n)]
+    counters = [parsing.new_counter(end_tokens) for _ in range(options.n)]
     restorer = MarkerRestorer(parsing.markers, prompter)
     async with aclosing(output):
         async for delta in output:
             if not checkers[delta.index].finished:
                 restorer.parse(delta)
+                if counter := counters[delta.index]:
+                    counter.parse(delta)
                 checkers[delta.index].apply(delta)
                 for parser in parsers[delta.index]:
                     parser.parse(delta)
                 yield delta
             if all(checker.finished for checker in checkers):
                 return
+
+
+def prompt_tail(prompter: Prompter, prompt: Prepared) -> str:
+    return prompter.decode(prompt.ids[-_PROMPT_TAIL_TOKENS:])
 
 
 def _prefill_of(prompt: Prepared) -> str:
@@ -72,8 +80,9 @@ class StopChecker:
 
     def _apply_stop_strings(self, delta: Delta) -> None:
         text = self._buffer + delta.text
-        if matches := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            delta.text, delta.finish = text[: min(matches)], "stop"
+        if matches := [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]:
+            start, delta.stop_string = min(matches)
+            delta.text, delta.finish = text[:start], "stop"
             return
         safe = len(text) if delta.finish else partial_match_start(text, self._stops)
         delta.text, self._buffer = text[:safe], text[safe:]
@@ -93,18 +102,25 @@ class _Parsing:
 
     def new_parsers(self) -> list[OutputParser]:
         """Return the parsers for one reply, in the order that they run."""
-        prompt, parsers = self._prompt, list[OutputParser]()
-        if self._reasoning and (prefill := _prefill_of(prompt)):
-            parsers += filter(None, [self._reasoning.continuing_parser(prefill)])
-        elif self._reasoning:
-            tail = self._prompter.decode(prompt.ids[-_PROMPT_TAIL_TOKENS:])
-            parsers.append(self._reasoning.parser(tail))
+        prompt, reasoning = self._prompt, self._new_reasoning_parser()
+        parsers = [reasoning] if reasoning else []
         if self._calls:
             format = self._calls.when_forced() if prompt.must_call else self._calls
             functions = (tool["function"] for tool in prompt.tools)
             schemas = {function["name"]: function.get("parameters") for function in functions}
             parsers.append(ToolCallParser(format, schemas, prompt.lead, prompt.parallel_calls))
         return parsers
+
+    def new_counter(self, end_tokens: Collection[int]) -> ReasoningCounter | None:
+        parser = self._new_reasoning_parser()
+        return ReasoningCounter(parser, self._prompter.decode, end_tokens) if parser else None
+
+    def _new_reasoning_parser(self) -> OutputParser | None:
+        if not self._reasoning:
+            return None
+        if prefill := _prefill_of(self._prompt):
+            return self._reasoning.continuing_parser(prefill)
+        return self._reasoning.parser(prompt_tail(self._prompter, self._prompt))
 
 
 class MarkerRestorer:

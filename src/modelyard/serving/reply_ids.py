@@ -6,7 +6,7 @@ import secrets
 from datetime import datetime
 
 # An optional prefix such as `chatcmpl-`, the release's row id, a random part, and a checksum.
-_ID = re.compile(r"(?:[a-z]+-)?(([0-9a-f]{8})[0-9a-f]{16}[0-9a-f]{8})")
+_ID = re.compile(r"(?:[a-z]+[-_])?(([0-9a-f]{8})[0-9a-f]{16}[0-9a-f]{8})")
 
 
 def new_reply_id(release_id: int, created_at: datetime) -> str:

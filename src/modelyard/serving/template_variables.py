@@ -56,6 +56,11 @@ def _map_effort(
     mapped: dict[str, Any] = {
         name: effort != "none" for name in _THINKING_SWITCHES if name in known
     }
+    if effort == "on" and not (mapped or reasoning):
+        message = "This model does not reason."
+        raise ModelyardError(Code.UNSUPPORTED, message, "Leave out 'reasoning_effort'.")
+    if effort == "on":
+        return mapped
     if "reasoning_effort" in known and not (mapped and effort == "none"):
         if reasoning and reasoning.efforts and effort not in reasoning.efforts:
             message = f"This model has no 'reasoning_effort' of {effort}."

@@ -134,9 +134,13 @@ class TextEndpoint(ABC):
         deltas = self.stream(prepared, replace(options, streamed=False))
         return Completion(prepared.ids, await collect_replies(deltas))
 
-    # The next five methods work on token ids. By default they raise `unsupported`.
+    # The next six methods work on token ids. By default they raise `unsupported`.
 
     def detokenize(self, ids: list[int]) -> str:
+        raise _no_tokenizer()
+
+    async def count_tokens(self, request: TextRequest) -> int:
+        """Return the tokens in the request's prompts, without truncating them to fit the model."""
         raise _no_tokenizer()
 
     def score_and_stream(self, prompt: Prepared, options: Options) -> Deltas:
@@ -150,8 +154,8 @@ class TextEndpoint(ABC):
     def engine_request(self, prepared: PreparedRequest) -> tuple[list[int], Options]:
         """Return the token ids and options that `execute` would send to the engine.
 
-        The request must need only one engine call: one prompt, no best-of-N, and no more
-        replies than the release has slots.
+        The request must need only one engine call: one prompt, no best-of-N, no reasoning budget,
+        and no more replies than the release has slots.
         """
         raise _no_tokenizer()
 

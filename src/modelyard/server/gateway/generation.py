@@ -12,9 +12,9 @@ from modelyard.server.gateway.responses import GenerationResponse
 from modelyard.server.parameters import services_of
 from modelyard.serving.protocol.base import Json, TextApiRequest, truncation_field
 from modelyard.serving.protocol.openai import ChatRequest
-from modelyard.serving.protocol.registry import REQUESTS
+from modelyard.serving.protocol.registry import REQUESTS, TOKEN_COUNTS, dialect_of
 from modelyard.serving.router import Route, not_serving
-from modelyard.serving.text_endpoint import PreparedRequest, TextEndpoint
+from modelyard.serving.text_endpoint import TextEndpoint, TextRequest
 
 _MAX_INLINE_BYTES = 16_000
 
@@ -24,6 +24,8 @@ def build_router() -> APIRouter:
     for path, kind in REQUESTS.items():
         if issubclass(kind, TextApiRequest):
             router.post(path, name=kind.operation, openapi_extra=takes(kind))(_handler(kind))
+    for path, kind in TOKEN_COUNTS.items():
+        router.post(path, name=kind.operation, openapi_extra=takes(kind))(_counter(kind))
     router.post("/v1/chat/completions/render", openapi_extra=takes(ChatRequest))(render_chat)
     router.get("/v1/models")(list_callable_models)
     router.get("/v1/models/{name}")(show_callable_model)
@@ -33,7 +35,8 @@ def build_router() -> APIRouter:
 def _handler(kind: type[TextApiRequest]) -> Callable[[Request], Awaitable[Response]]:
     async def generate(request: Request) -> Response:
         body, record = await read_body(request, kind), request.scope["record"]
-        route, endpoint, prepared = await _prepare(request, body)
+        route, endpoint, neutral = await _admit(request, body)
+        prepared = await endpoint.prepare_request(neutral)
         renderer, deltas = body.renderer(record.reply_id, prepared), endpoint.execute(prepared)
         captures, messages = services_of(request).captures, prepared.prompts[0].messages
         if messages and captures.samples(route) and request.headers.get(CAPTURE_HEADER) != "off":
@@ -50,37 +53,44 @@ def _handler(kind: type[TextApiRequest]) -> Callable[[Request], Awaitable[Respon
     return generate
 
 
-async def _prepare(
-    request: Request, body: TextApiRequest
-) -> tuple[Route, TextEndpoint, PreparedRequest]:
+def _counter(kind: type[TextApiRequest]) -> Callable[[Request], Awaitable[Json]]:
+    async def count_tokens(request: Request) -> Json:
+        _, endpoint, neutral = await _admit(request, await read_body(request, kind))
+        return {"input_tokens": await endpoint.count_tokens(neutral)}
+
+    return count_tokens
+
+
+async def _admit(request: Request, body: TextApiRequest) -> tuple[Route, TextEndpoint, TextRequest]:
     route = await admit(request, body.model, body.user)
     endpoint = await services_of(request).router.endpoint(route, TextEndpoint)
     is_large = len(await request.body()) > _MAX_INLINE_BYTES
     neutral = await run_in_lane("body", body.to_neutral) if is_large else body.to_neutral()
-    return route, endpoint, await endpoint.prepare_request(neutral)
+    return route, endpoint, neutral
 
 
 async def render_chat(request: Request) -> Json:
     """Return the exact prompt that this request to `/v1/chat/completions` would give the engine."""
-    _, endpoint, prepared = await _prepare(request, await read_body(request, ChatRequest))
-    (prompt,) = prepared.prompts
+    _, endpoint, neutral = await _admit(request, await read_body(request, ChatRequest))
+    (prompt,) = (await endpoint.prepare_request(neutral)).prompts
     text = await endpoint.render_prompt(prompt)
     return {"prompt": text, "token_ids": prompt.ids, **truncation_field([prompt])}
 
 
 async def list_callable_models(request: Request) -> Json:
     routes = await services_of(request).router.routes(request.user)
-    return {"object": "list", "data": [_describe(name, routes[name]) for name in sorted(routes)]}
+    models = [_describe(request, name, routes[name]) for name in sorted(routes)]
+    return {"object": "list", "data": models}
 
 
 async def show_callable_model(name: str, request: Request) -> Json:
     if name not in (routes := await services_of(request).router.routes(request.user)):
         raise not_serving(name, routes)
-    return _describe(name, routes[name])
+    return _describe(request, name, routes[name])
 
 
-def _describe(name: str, route: Route) -> Json:
-    return {
+def _describe(request: Request, name: str, route: Route) -> Json:
+    model = {
         "id": name,
         "object": "model",
         "created": int(route.created_at.timestamp()),
@@ -89,3 +99,5 @@ def _describe(name: str, route: Route) -> Json:
         "task": route.task,
         "max_model_len": route.launch.context or None,
     }
+    dialect = dialect_of(request.scope["path"], request.headers)
+    return dialect.describe_model(model) if dialect else model

@@ -65,6 +65,7 @@ class ApiRequest(RequestBody):
 
     operation: ClassVar[str]  # the route's name in the OpenAPI document
     api_key_header: ClassVar[str | None] = None  # accepted in place of `Authorization: Bearer`
+    client_header: ClassVar[str | None] = None  # marks this dialect's clients on shared routes
 
     model: str
 
@@ -72,6 +73,11 @@ class ApiRequest(RequestBody):
     def render_error(cls, error: ModelyardError) -> Json:
         """Return the body of an error response, for any error on this route."""
         return error_body(error)
+
+    @classmethod
+    def describe_model(cls, model: Json) -> Json:
+        """Return an entry of `/v1/models`, with any keys that this dialect's clients also need."""
+        return model
 
 
 class Renderer(ABC):
@@ -86,11 +92,12 @@ class Renderer(ABC):
 
     def __init__(self, prepared: PreparedRequest) -> None:
         self.prompt_tokens = sum(len(prompt.ids) for prompt in prepared.prompts)
-        self.completion_tokens = 0
+        self.completion_tokens = self.reasoning_tokens = 0
 
     def count(self, delta: Delta) -> None:
         self.prompt_tokens += delta.read
         self.completion_tokens += delta.count
+        self.reasoning_tokens += delta.reasoning_count
 
     @abstractmethod
     def whole(self, replies: list[Delta]) -> Json:

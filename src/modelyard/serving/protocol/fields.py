@@ -108,3 +108,12 @@ def unsupported(field: str, remedy: str = "Leave it out.") -> ModelyardError:
 def conflict(field: str, other: str) -> ModelyardError:
     message = f"'{field}' cannot be combined with '{other}'."
     return ModelyardError(Code.INVALID_REQUEST, message, "Send only one of them.", param=field)
+
+
+def with_names(error: ModelyardError, names: Mapping[str, str]) -> ModelyardError:
+    """Reword an error that quotes the fields of chat completions, for a dialect's own `names`."""
+    message, hint = error.message, error.hint
+    for old, new in names.items():
+        message, hint = (text.replace(f"'{old}'", f"'{new}'") for text in (message, hint))
+    param = names.get(error.param or "", error.param)
+    return ModelyardError(error.code, message, hint, param=param)

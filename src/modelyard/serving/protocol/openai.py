@@ -296,11 +296,7 @@ class _ChatRenderer(_ChoicesRenderer):
         return {"delta": role | content | _reasoning_and_calls(delta, indexed=True)}
 
     def _logprobs(self, index: int, tokens: list[Token]) -> Json:
-        def entry(token: Token) -> Json:
-            return {"token": _text(token), "logprob": token.logprob, "bytes": list(token.piece)}
-
-        content = [{**entry(t), "top_logprobs": list(map(entry, t.alternatives))} for t in tokens]
-        return {"content": content, "refusal": None}
+        return {"content": list(map(token_logprobs, tokens)), "refusal": None}
 
 
 class _CompletionRenderer(_ChoicesRenderer):
@@ -327,6 +323,15 @@ class _CompletionRenderer(_ChoicesRenderer):
             "top_logprobs": list(map(_top_logprobs, tokens)),
             "text_offset": offsets,
         }
+
+
+def token_logprobs(token: Token) -> Json:
+    """Return a token's logprob and its alternatives, in the shape of chat completions."""
+
+    def entry(token: Token) -> Json:
+        return {"token": _text(token), "logprob": token.logprob, "bytes": list(token.piece)}
+
+    return {**entry(token), "top_logprobs": list(map(entry, token.alternatives))}
 
 
 def _top_logprobs(token: Token) -> dict[str, float | None] | None:

@@ -26,6 +26,10 @@ class ReasoningFormat(ABC):
     def answer_prefix(self, prompt: str) -> str:
         """Return the text to add to a prompt, so that what follows it is the answer."""
 
+    @abstractmethod
+    def closed_reasoning(self, prompt_tail: str, reasoning: str) -> str:
+        """Return the text to add to a prompt, so that the answer follows this reasoning."""
+
     def for_template(self, message: Message) -> Message:
         """Return an earlier message with its `reasoning_content` where the template reads it."""
         return message

@@ -32,6 +32,10 @@ class Harmony(ReasoningFormat):
     def answer_prefix(self, prompt: str) -> str:
         return "" if prompt.endswith(MESSAGE) else f"{_CHANNEL}final{MESSAGE}"
 
+    def closed_reasoning(self, prompt_tail: str, reasoning: str) -> str:
+        analysis = f"{_CHANNEL}analysis{MESSAGE}{reasoning}{_ENDS[0]}"
+        return f"{analysis}{_START}assistant{_CHANNEL}final{MESSAGE}"
+
     def for_template(self, message: Message) -> Message:
         """The template reads `thinking`, and refuses a call that has both that and content."""
         if not (thinking := message.get("reasoning_content")):

@@ -22,6 +22,10 @@ class TaggedReasoning(ReasoningFormat):
     def answer_prefix(self, prompt: str) -> str:
         return self.closing if self._is_opened_by(prompt) else ""
 
+    def closed_reasoning(self, prompt_tail: str, reasoning: str) -> str:
+        opening = "" if self._is_opened_by(prompt_tail) else f"{self.opening}\n"
+        return f"{opening}{reasoning}\n{self.closing}"
+
     def _is_opened_by(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.opening)
 
