@@ -131,7 +131,7 @@ class Stress(Check[StressCheck, Latencies]):
         if "latency" not in m:  # Version 0.1.0 stored a few metrics for a failed request.
             yield ReportRow("not measured", limit)
             return
-        work = f"{m['input_tokens']:,.0f} tokens in" if m["input_tokens"] else "its samples"
+        work = f"{m['input_tokens']:,.0f} tokens in" if m["input_tokens"] else "one request"
         if m["output_tokens"]:
             work += f", {m['output_tokens']:.0f} out"
         yield ReportRow(f"{m['latency']:.3g} s (p{m['percentile']:g}) for {work}", limit)

@@ -9,13 +9,14 @@ from functools import partial
 from itertools import cycle
 from typing import Any, NamedTuple, TypeVar
 
+from modelyard.checks.images import built_in_images
 from modelyard.checks.prompts import ledger, long_prompt
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.validation import parse
 from modelyard.schemas.generation import Delta, Options, Sampling
 from modelyard.schemas.spec import Spec
 from modelyard.schemas.tasks import CUSTOM, GENERATING, Task
-from modelyard.serving.encoder import EncoderEndpoint
+from modelyard.serving.encoder import BaseEncoderEndpoint, EncoderEndpoint
 from modelyard.serving.endpoint import Endpoint
 from modelyard.serving.flow import FlowEndpoint
 from modelyard.serving.tensors import Inference, TensorEndpoint
@@ -60,6 +61,8 @@ def typical_request(
         return partial(_generate, endpoint, *tokens)
     if isinstance(endpoint, EncoderEndpoint):
         return partial(_encode, endpoint)
+    if isinstance(endpoint, BaseEncoderEndpoint):
+        return partial(_classify_image, endpoint)
     bodies = cycle(samples)
     return lambda: _send(endpoint, next(bodies))
 
@@ -100,6 +103,14 @@ async def _encode(encoder: EncoderEndpoint) -> Timing:
     else:
         tokens = (await encoder.read([text])).tokens
     return Timing(time.perf_counter() - started, input_tokens=tokens)
+
+
+async def _classify_image(classifier: BaseEncoderEndpoint) -> Timing:
+    """Time a JPEG of 640 by 480 pixels, with its decoding."""
+    images = await asyncio.to_thread(built_in_images)
+    started = time.perf_counter()
+    await classifier.read([images["landscape"]])
+    return Timing(time.perf_counter() - started)
 
 
 async def _send(endpoint: FlowEndpoint | TensorEndpoint, body: Any) -> Timing:

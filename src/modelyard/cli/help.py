@@ -17,7 +17,7 @@ HEADINGS = {
         "redeploy",
         "teardown",
     ),
-    "Run inference": ("chat", "batch", "worker"),
+    "Run inference": ("chat", "classify", "batch", "worker"),
     "Test and compare": ("eval", "compare", "check", "regress", "schedule", "arena"),
     "Administer": ("keys", "doctor", "gc", "backup", "restore"),
 }

@@ -15,6 +15,7 @@ from modelyard.client.request_files import custom_id_for
 from modelyard.core.files import writing
 from modelyard.core.record_files import invalid
 from modelyard.core.text import as_cell
+from modelyard.schemas.images import abbreviated
 
 _UNSUPPORTED_SUFFIXES = (".xlsx", ".xls", ".ods", ".tsv", ".parquet")
 _RESULTS_FIRST_LINE = re.compile(rb'\W*custom_id\W+input\W+output|\{.*"custom_id".*"response"')
@@ -137,7 +138,7 @@ def _csv_row(request: Any, result: Any) -> dict[str, str]:
     outputs = [_main_output(each) for each in items]
     cells = (
         request["custom_id"],
-        prompt,
+        abbreviated(prompt),
         outputs[0] if len(outputs) == 1 else outputs or "",
         (body.get("error") or {}).get("message", ""),
         ", ".join(each["finish_reason"] for each in items if each.get("finish_reason")),

@@ -20,6 +20,7 @@ from modelyard.core.table_numbers import (
 from modelyard.core.validation import parse
 from modelyard.schemas.evals import EVAL_LIMITS, MAX_CASES, MAX_EVAL_BYTES, EvalCase, EvalFile
 from modelyard.schemas.generation import Message
+from modelyard.schemas.images import is_image
 
 # A Python grader gets every other column. Changing this set would change stored files' digests.
 _CASE_COLUMNS = {
@@ -34,7 +35,12 @@ def read_eval_file(file: Path) -> EvalFile:
         raise ModelyardError(Code.TOO_LARGE, f"{file} is too large. {EVAL_LIMITS}", "Split it.")
     cases: list[EvalCase] = []
     line_of_id: dict[str, int] = {}
+    image_bytes = 0
     for row in read_dataset(file, skip_empty=False):
+        image_bytes += len(row.prompt) if is_image(row.prompt) else 0
+        if image_bytes > MAX_EVAL_BYTES:
+            message = f"The images of {file} are too large in base64. {EVAL_LIMITS}"
+            raise ModelyardError(Code.TOO_LARGE, message, "Scale them down, or use fewer.")
         if len(cases) == MAX_CASES:
             raise ModelyardError(Code.TOO_LARGE, f"{file} is too long. {EVAL_LIMITS}", "Split it.")
         cases.append(case := _parse_case(row))
@@ -47,7 +53,7 @@ def read_eval_file(file: Path) -> EvalFile:
         raise invalid(
             f"{file} has no cases.", 'Add lines such as {"prompt": ..., "expected": ...}.'
         )
-    return EvalFile(name=file.name, cases=cases)
+    return EvalFile(name=file.absolute().name, cases=cases)
 
 
 def basic_case(row: DatasetRow) -> EvalCase:
@@ -65,6 +71,7 @@ def _parse_case(row: DatasetRow) -> EvalCase:
     _require_one_of_each(row)
     tags, id = row.get("tags") or [], row.get("id")
     expected = reference_reply(row) if case.expected is None else case.expected
+    others = {} if is_image(case.prompt) else row.record  # No grader of images reads them.
     keys = {
         "line": row.line,
         "id": "" if id is None else str(id),
@@ -75,9 +82,7 @@ def _parse_case(row: DatasetRow) -> EvalCase:
         "choices": row.take("choices") or case.choices,
         "tools": row.take("tools") or [],
         "tolerance": _number(row, row.get("tolerance")),
-        "other": {
-            k: v for k, v in row.record.items() if k and k.strip().lower() not in _CASE_COLUMNS
-        },
+        "other": {k: v for k, v in others.items() if k and k.strip().lower() not in _CASE_COLUMNS},
     }
     try:
         case = parse(EvalCase, keys)

@@ -7,6 +7,7 @@ from modelyard.client.datasets import read_dataset
 from modelyard.core.record_files import invalid
 from modelyard.schemas.checks import MAX_PROMPTS
 from modelyard.schemas.generation import Prompt
+from modelyard.schemas.images import is_image
 
 
 def read_prompts(file: Path) -> list[Prompt]:
@@ -19,6 +20,8 @@ def read_categorized(file: Path) -> list[dict[str, Any]]:
     for count, row in enumerate(read_dataset(file), 1):
         if count > MAX_PROMPTS:
             continue
+        if is_image(row.prompt):
+            raise row.error("has an image", "Only evals, suites and batches can send images.")
         if isinstance(row.prompt, list) and any({*m} != {"role", "content"} for m in row.prompt):
             hint = "Only evals, suites and batches can send them. Remove the row."
             raise row.error("has tool calls or their results in its prompt", hint)

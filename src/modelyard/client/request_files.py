@@ -13,7 +13,8 @@ from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.record_files import invalid
 from modelyard.schemas import batches
 from modelyard.schemas.batch_lines import LineRules
-from modelyard.schemas.tasks import ROUTES
+from modelyard.schemas.images import INPUT_HINT, input_mismatch
+from modelyard.schemas.tasks import ROUTES, Task
 
 ResolveRef = Callable[[str], tuple[str, Any]]  # Maps a ref to its release and task.
 _MAX_REPORTED_ERRORS = 5
@@ -47,8 +48,9 @@ def write_requests(
     if are_requests:
         records = ((line, record) for line, record, _ in read_records(source))
     else:
-        records = ((row.line, _build_request(row, endpoint)) for row in read_dataset(source))
-    rules, errors = LineRules(endpoint), list[str]()
+        task = resolve(str(model))[1]
+        records = ((row.line, _build_request(row, task)) for row in read_dataset(source))
+    rules, errors, written = LineRules(endpoint), list[str](), 0
     with to.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         for line, record in records:
             if isinstance(record, dict) and isinstance(body := record.get("body"), dict):
@@ -62,7 +64,10 @@ def write_requests(
                 errors.append(error.message)
                 if rules.is_past_limit or len(errors) == _MAX_REPORTED_ERRORS:
                     break
-            file.write(json.dumps(record, ensure_ascii=False, separators=(",", ":")) + "\n")
+            text = json.dumps(record, ensure_ascii=False, separators=(",", ":"))
+            written += file.write(f"{text}\n")
+            if written > batches.MAX_FILE_BYTES:  # A small file may name many images.
+                break
     if errors or not to.stat().st_size:
         raise invalid(
             f"{source}: {' '.join(errors) or 'It holds no request.'}", "Nothing was sent."
@@ -108,7 +113,10 @@ def _choose_endpoint(
     return str(url)
 
 
-def _build_request(row: DatasetRow, endpoint: str) -> dict[str, Any]:
+def _build_request(row: DatasetRow, task: Task) -> dict[str, Any]:
+    if problem := input_mismatch(row.prompt, task):
+        raise row.error(problem, INPUT_HINT)
+    endpoint = ROUTES[task]
     body: dict[str, Any]
     if endpoint == ROUTES["rerank"]:
         if not (ranking := row.take_ranking()):

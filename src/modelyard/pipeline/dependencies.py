@@ -8,13 +8,15 @@ from modelyard.pipeline import records
 from modelyard.schemas.checks import is_url
 from modelyard.schemas.spec import Spec, dependencies_of
 from modelyard.schemas.status import ACTIVE
-from modelyard.schemas.tasks import ENCODING, GENERATING, Task
+from modelyard.schemas.tasks import ALL_TASKS, Task
 from modelyard.storage.tables.releases import ReleaseRow
+
+_CALLABLE_BY_FLOWS = tuple(task for task in ALL_TASKS if task != "flow")
 
 
 def require_dependencies(session: Session, spec: Spec) -> None:
     for name in spec.flow.models:
-        require_serving(session, "flow.models", name, (*GENERATING, *ENCODING, "tensor"))
+        require_serving(session, "flow.models", name, _CALLABLE_BY_FLOWS)
     if spec.generation.reward:
         require_serving(session, "generation.reward", spec.generation.reward, ("rerank",))
     if (safety := spec.checks.safety).judge and not is_url(safety.judge):

@@ -97,9 +97,10 @@ class Router:
         raise not_serving(name, await self.routes(caller))
 
     async def endpoint(self, route: Route, kind: Callable[..., E], task: Task | None = None) -> E:
-        """Return the route's cached endpoint. Raise if it is not of this kind and task."""
+        """Return the cached endpoint. Raise unless it is of this kind, at the task's path."""
         endpoint = await self.cached_endpoint(route)
-        if not isinstance(endpoint, cast(type[E], kind)) or task not in (None, route.task):
+        is_at_path = not task or ROUTES[task] == ROUTES[route.task]
+        if not (isinstance(endpoint, cast(type[E], kind)) and is_at_path):
             path = ROUTES[route.task].format(model=route.model)
             message = f"The task of {route.release} is {route.task}."
             raise ModelyardError(Code.UNSUPPORTED, message, f"Call it at {path}.")

@@ -15,8 +15,9 @@ from modelyard.client.eval_files import basic_case
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.record_files import invalid
 from modelyard.schemas.evals import EvalCase
-from modelyard.schemas.tasks import GENERATING
-from modelyard.serving.encoder import EncoderEndpoint
+from modelyard.schemas.images import INPUT_HINT, input_mismatch
+from modelyard.schemas.tasks import CLASSIFYING, GENERATING
+from modelyard.serving.encoder import BaseEncoderEndpoint
 from modelyard.serving.endpoint import Endpoint
 from modelyard.serving.text_endpoint import TextEndpoint
 
@@ -31,7 +32,7 @@ class Example(NamedTuple):
 
 
 def read_examples(model: Endpoint, file: Path, max_tokens: int) -> list[Example]:
-    assert isinstance(model, TextEndpoint | EncoderEndpoint)
+    assert isinstance(model, TextEndpoint | BaseEncoderEndpoint)
     examples = [
         _example(model, row, max_tokens) for row in islice(read_dataset(file), MAX_EXAMPLES + 1)
     ]
@@ -43,9 +44,13 @@ def read_examples(model: Endpoint, file: Path, max_tokens: int) -> list[Example]
     return examples
 
 
-def _example(model: TextEndpoint | EncoderEndpoint, row: DatasetRow, max_tokens: int) -> Example:
+def _example(
+    model: TextEndpoint | BaseEncoderEndpoint, row: DatasetRow, max_tokens: int
+) -> Example:
     case = basic_case(row)
     task = model.task if isinstance(model, TextEndpoint) else model.encoding.task
+    if problem := input_mismatch(case.prompt, task):
+        raise row.error(problem, INPUT_HINT)
     input: Any = case.prompt
     expected = None if case.expected is None else str(case.expected)
     if task == "embed":
@@ -58,7 +63,7 @@ def _example(model: TextEndpoint | EncoderEndpoint, row: DatasetRow, max_tokens:
         input = case.prompt, case.choices
     elif task not in GENERATING and not case.choices:
         input = row.text_prompt()
-    if task == "classify" and expected and isinstance(model, EncoderEndpoint):
+    if task in CLASSIFYING and expected and isinstance(model, BaseEncoderEndpoint):
         expected = class_name(expected, model.encoding.labels)
     elif task == "entities" and expected:
         try:

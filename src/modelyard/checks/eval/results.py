@@ -15,6 +15,7 @@ from modelyard.core.text import pluralize
 from modelyard.schemas.checks import EvalCheck
 from modelyard.schemas.evals import EvalCase
 from modelyard.schemas.evidence import Evidence, Verdict
+from modelyard.schemas.images import abbreviated
 
 RESULTS_CACHE = "EvalResults"
 _SHOWN_CASES, _SHOWN_CHARACTERS = 20, 2000
@@ -65,6 +66,7 @@ class EvalMeasurement:
         self.slices = decision.summarize_slices([c.tags for c in self.cases], scores, baseline)
         self.lines = [
             case.model_dump(exclude_defaults=True, exclude={"other"})
+            | {"prompt": abbreviated(case.prompt)}
             | self.release.columns(index)
             | (self.baseline.columns(index, "baseline_") if self.baseline else {})
             for index, case in enumerate(self.cases)

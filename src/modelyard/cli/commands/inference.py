@@ -1,4 +1,4 @@
-"""The `chat` and `worker` commands."""
+"""The `chat`, `classify` and `worker` commands."""
 
 import sys
 from collections.abc import Iterator
@@ -66,6 +66,23 @@ def _read_lines(interactive: bool) -> Iterator[str]:
         while True:
             if (line := input("> " if interactive else "")).strip():
                 yield line
+
+
+@commands.command(
+    epilog=examples("classify resnet-50 cat.jpg dog.png", 'classify triage "Where is my card?"')
+)
+def classify(
+    ref: Ref,
+    inputs: Annotated[
+        list[str], Argument(metavar="INPUT...", help="Give image files, or texts for a text model.")
+    ],
+    top: Annotated[int, Option(min=1, help="Show this many labels for each input.")] = 5,
+    as_json: Json = False,
+) -> None:
+    """Classify images or texts with a release."""
+    from modelyard.cli import classification
+
+    classification.classify(ref, inputs, top, as_json)
 
 
 @commands.command(epilog=examples("worker http://10.0.0.5:8470"))

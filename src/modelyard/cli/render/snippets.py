@@ -25,14 +25,20 @@ def example_calls(release: Release, url: str, settings: Settings) -> list[str]:
     assert release.task
     path = ROUTES[release.task].format(model=name)
     request = _sample_request(release, name)
-    curl = (
-        f'curl {url}{path} -H "Authorization: Bearer {key}" '
-        f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(request))}"
+    post = (
+        f"curl {url}{path} -H \"Authorization: Bearer {key}\" -H 'Content-Type: application/json'"
     )
-    if release.task not in GENERATING:
-        return [curl]
+    body = shlex.quote(json.dumps(request))
+    curl = f"{post} -d {body}"
     has_custom_home = "MODELYARD_HOME" in os.environ
     home = f"MODELYARD_HOME={shlex.quote(str(settings.home))} " if has_custom_home else ""
+    if release.task == "classify_image":  # An image is too long for a program's argument.
+        return [
+            f"{home}{_executable()} classify {name} photo.jpg",
+            f'printf {body} "$(base64 < photo.jpg)" | {post} -d @-',
+        ]
+    if release.task not in GENERATING:
+        return [curl]
     arguments = ", ".join(f"{name}={json.dumps(value)}" for name, value in request.items())
     return [
         f"{home}{_executable()} chat {name}",
@@ -52,6 +58,7 @@ def _sample_request(release: Release, name: str) -> Any:
     by_task: dict[str | None, dict[str, Any]] = {
         "chat": {"max_tokens": 100, "messages": [{"role": "user", "content": _QUESTION}]},
         "completion": {"max_tokens": 100, "prompt": "Once upon a time"},
+        "classify_image": {"input": ["data:image/jpeg;base64,%s"]},
         "rerank": {"query": _QUESTION, "documents": [_TEXT, "Paris is the capital of France."]},
     }
     return {"model": name} | by_task.get(release.task, {"input": [_TEXT]})

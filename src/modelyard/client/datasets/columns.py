@@ -9,6 +9,8 @@ PROMPT_COLUMNS = (
     *(*CHAT_COLUMNS, "prompt", "text", *TASK_COLUMNS),
     *(*FALLBACK_COLUMNS, "turns", "chosen"),
 )
+# In a file with no prompt column, one of these names each row's image.
+IMAGE_COLUMNS = ("image", "image_path", "file_name", "filename", "filepath", "path", "image_url")
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 # These may be meant for the model too, so the reader names any that is not sent.
 EXTRA_INPUT_COLUMNS = (

@@ -17,6 +17,7 @@ from modelyard.client.datasets.columns import (
     SYSTEM_COLUMNS,
     TASK_COLUMNS,
 )
+from modelyard.client.datasets.images import find_image
 from modelyard.client.datasets.rows import DatasetRow
 from modelyard.schemas.generation import Message, Prompt
 
@@ -164,6 +165,7 @@ _LAYOUTS: tuple[Callable[[DatasetRow], Found], ...] = (
     _fallback,
     _first_turn,
     _implicit_prompt,
+    find_image,
 )
 
 

@@ -1,4 +1,4 @@
-"""Splitting a dataset file into records: plain text, JSON, JSON Lines or CSV."""
+"""Splitting a dataset into records: plain text, JSON, JSON Lines, CSV or a folder of images."""
 
 import json
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from typing import Any
 
 from modelyard.client.datasets import columns
 from modelyard.client.datasets.chats import is_chat
+from modelyard.client.datasets.images import folder_records
 from modelyard.core import record_files
 from modelyard.core.files import read_bytes
 from modelyard.core.record_files import invalid
@@ -24,6 +25,8 @@ def is_table(file: Path) -> bool:
 
 def read_records(file: Path) -> Iterator[tuple[int, Any, str]]:
     """Iterate over each record's line number, value and delimiter, which only a table has."""
+    if file.is_dir() and (images := list(folder_records(file))):
+        return ((number, record, "") for number, record in enumerate(images, 1))
     if is_table(file):
         return _table_records(file)
     return ((line, record, "") for line, record in _json_or_text_records(file))
@@ -66,6 +69,9 @@ def _table_records(file: Path) -> Iterator[tuple[int, Any, str]]:
         # There is one column and nothing is quoted, so commas are part of the prompt.
         return ((number, {header: line}, ",") for number, line in lines)
     table = record_files.csv_rows(file, lambda names: bool({*names} & {*columns.PROMPT_COLUMNS}))
+    table = table or record_files.csv_rows(
+        file, lambda names: bool({*names} & {*columns.IMAGE_COLUMNS})
+    )
     if not table:
         raise invalid(f"{file} has no column named prompt.", "Add a header row that names one.")
     names, rows, delimiter = table

@@ -8,11 +8,12 @@ from fastapi import APIRouter, Request, Response
 
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.schemas.encoding import MAX_TEXTS, Signature, TensorKind
+from modelyard.schemas.tasks import CLASSIFYING
 from modelyard.server.bodies import json_response, read_body
 from modelyard.server.gateway.admission import admit, record_prompt_tokens, takes
 from modelyard.server.gateway.responses import unless_disconnected
 from modelyard.server.parameters import services_of
-from modelyard.serving.encoder import EncoderEndpoint, Results
+from modelyard.serving.encoder import BaseEncoderEndpoint, EncoderEndpoint, Results
 from modelyard.serving.protocol.base import Json
 from modelyard.serving.router import Route
 from modelyard.serving.tensors import Inference, TensorEndpoint
@@ -22,7 +23,7 @@ router = APIRouter(prefix="/v2")
 _MODEL, _VERSION = "/models/{name}", "/models/{name}/versions/{version}"
 
 
-def _signature(endpoint: EncoderEndpoint | TensorEndpoint) -> Signature:
+def _signature(endpoint: BaseEncoderEndpoint | TensorEndpoint) -> Signature:
     if isinstance(endpoint, TensorEndpoint):
         return endpoint.signature
 
@@ -32,12 +33,11 @@ def _signature(endpoint: EncoderEndpoint | TensorEndpoint) -> Signature:
     def floats(name: str, *shape: int) -> TensorKind:
         return TensorKind(name=name, datatype="FP32", shape=[-1, *shape])
 
+    labelled = [texts("label"), floats("scores", len(endpoint.encoding.labels))]
     inputs, outputs = {
         "entities": ([texts("text")], [texts("entities")]),
-        "classify": (
-            [texts("text")],
-            [texts("label"), floats("scores", len(endpoint.encoding.labels))],
-        ),
+        "classify": ([texts("text")], labelled),
+        "classify_image": ([texts("image")], labelled),
         "rerank": ([texts("query", 1), texts("documents")], [floats("scores")]),
         "embed": ([texts("text")], [floats("embedding", -1)]),
     }[endpoint.encoding.task]
@@ -49,11 +49,11 @@ def _release_ref(request: Request) -> str:
     return f"{name}:v{version.removeprefix('v')}" if version else name
 
 
-async def _endpoint(request: Request, route: Route) -> EncoderEndpoint | TensorEndpoint:
+async def _endpoint(request: Request, route: Route) -> BaseEncoderEndpoint | TensorEndpoint:
     router = services_of(request).router
     if route.task == "tensor":
         return await router.endpoint(route, TensorEndpoint)
-    return await router.endpoint(route, EncoderEndpoint)
+    return await router.endpoint(route, BaseEncoderEndpoint)
 
 
 @router.get("")
@@ -85,7 +85,7 @@ async def describe_model(name: str, request: Request) -> Json:
     endpoint = await _endpoint(request, route)
     model = route.release.partition(":")[0]
     refs = (ref.partition(":v") for ref in await routes.routes(request.user))
-    labels = endpoint.encoding.labels if isinstance(endpoint, EncoderEndpoint) else []
+    labels = endpoint.encoding.labels if isinstance(endpoint, BaseEncoderEndpoint) else []
     return {
         "name": model,
         "versions": [version for other, _, version in refs if other == model and version],
@@ -115,24 +115,26 @@ async def infer(name: str, request: Request) -> Response:
     return await json_response(lambda: content, sum(len(each["data"]) for each in outputs))
 
 
-async def _run_encoder(encoder: EncoderEndpoint, body: Inference) -> tuple[list[Json], int]:
+async def _run_encoder(encoder: BaseEncoderEndpoint, body: Inference) -> tuple[list[Json], int]:
     signature, task = _signature(encoder), encoder.encoding.task
     requested = body.output_names(signature)
     inputs = {tensor.name: _flatten_texts(tensor.name, tensor.data) for tensor in body.inputs}
     results: Results[Any]
     if task == "entities":
+        assert isinstance(encoder, EncoderEndpoint)
         results = await encoder.entities(inputs["text"])
         arrays = [
             np.array([json.dumps(item, ensure_ascii=False) for item in results.items], object)
         ]
     elif task == "rerank":
+        assert isinstance(encoder, EncoderEndpoint)
         chat = [{"role": "user", "content": "\n".join(inputs["query"])}]
         results = await encoder.score(chat, inputs["documents"])
         arrays = [np.concatenate(results.items)]
     else:
-        results = await encoder.read(inputs["text"])
+        results = await encoder.read(inputs[signature.inputs[0].name])
         arrays = [np.stack(results.items)]
-        if task == "classify":
+        if task in CLASSIFYING:
             arrays.insert(0, np.array(encoder.encoding.labels)[arrays[0].argmax(1)])
     truncated = {"parameters": {"truncated": sum(results.cut)}} if any(results.cut) else {}
     outputs = [

@@ -16,7 +16,8 @@ from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.record_files import BadLine
 from modelyard.core.text import did_you_mean
 from modelyard.schemas.evals import EvalCase, EvalFile
-from modelyard.schemas.tasks import GENERATING, Task
+from modelyard.schemas.images import INPUT_HINT, input_mismatch
+from modelyard.schemas.tasks import CLASSIFYING, GENERATING, Task
 from modelyard.serving.protocol.openai import ToolOffer
 
 _TOOLS = TypeAdapter(list[ToolOffer])
@@ -44,7 +45,7 @@ def resolve_cases(
 
     def known_name(name: str) -> str | None:
         # A classifier's output is one label, on which these three mean the same.
-        is_label = task == "classify" and name in ("exact", "starts", "contains")
+        is_label = task in CLASSIFYING and name in ("exact", "starts", "contains")
         return "label" if is_label else name if name in known else None
 
     if default and not known_name(default):
@@ -55,6 +56,8 @@ def resolve_cases(
         if time.thread_time() > deadline:
             message = f"The patterns and schemas of {file.name} take too long to compile."
             raise ModelyardError(Code.TOO_LARGE, message, "Simplify them, or split the file.")
+        if problem := input_mismatch(case.prompt, task):
+            raise BadLine(file.name, case.line, problem, INPUT_HINT)
         implied = _implied_grader(case, default) if task in GENERATING else default
         if not (name := known_name(wanted := case.grader or implied or known[0])):
             hint = did_you_mean(wanted, known) + choose_from

@@ -18,13 +18,14 @@ from modelyard.checks.eval.graders.base import (
 from modelyard.checks.eval.graders.multiple_choice import choice_index
 from modelyard.core.table_numbers import without_zero_fraction
 from modelyard.schemas.evals import EvalCase
-from modelyard.serving.encoder import EncoderEndpoint
+from modelyard.schemas.tasks import CLASSIFYING
+from modelyard.serving.encoder import BaseEncoderEndpoint, EncoderEndpoint
 
 _NDCG_DEPTH = 10
 
 
 class Label(Grader):
-    name, tasks, response_type = "label", ("classify",), "label"
+    name, tasks, response_type = "label", CLASSIFYING, "label"
 
     @classmethod
     def read_expected(cls, case: EvalCase, labels: Sequence[str]) -> str:
@@ -35,7 +36,7 @@ class Label(Grader):
         return label
 
     @classmethod
-    async def respond(cls, endpoint: EncoderEndpoint, case: EvalCase, _: Decoding) -> Response:
+    async def respond(cls, endpoint: BaseEncoderEndpoint, case: EvalCase, _: Decoding) -> Response:
         (scores,) = (await endpoint.read([str(case.prompt)])).items
         return Response(text=endpoint.encoding.labels[scores.argmax()])
 

@@ -2,7 +2,7 @@ import { element, post, runAction } from "./api.js";
 
 const form = document.querySelector("#request");
 const { model, task, url } = form.dataset;
-const { text, query, send } = form.elements;
+const { text, query, image, send } = form.elements;
 const lines = () => text.value.split("\n").filter((line) => line.trim());
 
 function scoreTable(caption, rows) {
@@ -34,6 +34,17 @@ function cosine(a, b) {
   return dot(a, b) / Math.sqrt(dot(a, a) * dot(b, b));
 }
 
+function dataUrl(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(file);
+  });
+}
+
+const ranked = (scores) => Object.entries(scores).sort((a, b) => b[1] - a[1]);
+
 const asJson = [
   () => JSON.parse(text.value),
   (reply) => [element("pre", { className: "text" }, JSON.stringify(reply, null, 2))],
@@ -47,7 +58,11 @@ const TASKS = {
   ],
   classify: [
     () => ({ model, input: [text.value] }),
-    ({ data }) => scoreTable(data[0].label, Object.entries(data[0].scores).sort((a, b) => b[1] - a[1])),
+    ({ data }) => scoreTable(data[0].label, ranked(data[0].scores)),
+  ],
+  classify_image: [
+    async () => ({ model, input: [await dataUrl(image.files[0])] }),
+    ({ data }) => scoreTable(data[0].label, ranked(data[0].scores).slice(0, 10)),
   ],
   rerank: [
     () => ({ model, query: query.value, documents: lines() }),
@@ -68,7 +83,7 @@ form.addEventListener("submit", (event) => {
   event.preventDefault();
   runAction([send], async () => {
     const [makeRequest, render] = TASKS[task];
-    const request = makeRequest();
+    const request = await makeRequest();
     const started = performance.now();
     const response = await post(url, request);
     const caption = `${response.headers.get("x-modelyard-release")}, in ${Math.round(performance.now() - started)} ms`;
