@@ -37,7 +37,7 @@ def test_the_task_is_detected_from_the_checkpoint(keys, task, activation, tmp_pa
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"modules": ["Transformer", "Pooling", "Dense"]}, "has a Dense module"),
+        ({"modules": ["Transformer", "Pooling", "LSTM"]}, "models.LSTM"),
         ({"pooling_mode_weightedmean_tokens": True}, "pooling"),
     ],
 )

@@ -13,7 +13,7 @@ from modelyard.checks.fidelity import outputs
 from modelyard.core.progress import ignore_progress
 from modelyard.core.settings import Settings
 from modelyard.jobs import encode, export, store
-from modelyard.jobs.specs import EncodeJob, ExportJob, JobPaths, StoreJob
+from modelyard.jobs.specs import ExportJob, JobPaths, StoreJob
 from modelyard.schemas.artifact import Provenance, Recipe
 from modelyard.schemas.launch import Launch
 from modelyard.serving.encoder import EncoderEndpoint
@@ -23,6 +23,7 @@ from modelyard.targets.local import LocalTarget
 from tests.support import checkpoints
 from tests.support.packaged import inspect_checkpoint
 
+_MODULES = "sentence_transformers.models"
 _SHAPE = {
     "vocab_size": checkpoints.VOCABULARY,
     "hidden_size": 64,
@@ -45,9 +46,13 @@ def write(folder, kind="bert", head="ForSequenceClassification", labels=("a", "b
 
 def write_embedder(folder, modules=("Transformer", "Pooling"), kind="bert", **pooling):
     write(folder, kind, head="")
-    listed = [{"type": f"sentence_transformers.models.{name}"} for name in modules]
+    listed = [
+        {"name": str(n), "path": f"{n}_{name}" if n else "", "type": f"{_MODULES}.{name}"}
+        for n, name in enumerate(modules)
+    ]
     (folder / "modules.json").write_text(json.dumps(listed))
     (folder / "1_Pooling").mkdir()
+    pooling["word_embedding_dimension"] = _SHAPE["hidden_size"]
     (folder / "1_Pooling" / "config.json").write_text(json.dumps(pooling))
     return folder
 
@@ -93,8 +98,7 @@ class Exported:
 
     async def verified(self, encoder, original=None):
         async def reference(texts):
-            checkpoint = original or self.inputs.original
-            order = EncodeJob(original=checkpoint, encoding=self.inputs.encoding, texts=texts)
+            order = outputs.reference_job(encoder, original or self.inputs.original, texts)
             return encode.run(order, self.place, ignore_progress)
 
         return outputs.conclude(

@@ -84,7 +84,8 @@ async def audit(
 async def _measure(services: Services, release: ReleaseRow) -> Calibration:
     served = await services.router.open(await services.router.route(release.ref, INTERNAL_CALLER))
     if isinstance(served, EncoderEndpoint):
-        (output,) = await served.run([row := served.rows.text("a").row])
+        (row,) = (await served.prepare_inputs(["a"])).rows
+        (output,) = await served.run([row])
         return Calibration(
             outputs=len(output) // (len(row.ids) if release.task == "entities" else 1)
         )

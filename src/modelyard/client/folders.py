@@ -9,11 +9,13 @@ from modelyard.core.files import read_bytes
 from modelyard.core.text import json_object
 from modelyard.schemas.layout import (
     ADAPTER_CONFIG,
+    CONFIG,
     Layout,
     find_layout,
     is_single_file_model,
     latest_trainer_checkpoint,
 )
+from modelyard.schemas.modules import MODULE_WEIGHTS, MODULES, parse_modules
 
 
 class LocalCheckpoint(NamedTuple):
@@ -62,8 +64,10 @@ def locate(path: Path, quant: str | None = None) -> LocalCheckpoint:
     names = _list_files(folder)
     if not file and (latest := latest_trainer_checkpoint(names)):
         return locate(folder / latest, quant)
+    if not file and MODULES in names:
+        names |= _list_module_files(folder)
     layout = find_layout(
-        str(folder), names, lambda name: read_json(folder / name), file=file, quant=quant
+        str(folder), names, lambda name: read_bytes(folder / name), file=file, quant=quant
     )
     return LocalCheckpoint(folder.resolve(), layout)
 
@@ -78,6 +82,12 @@ def named_base(checkpoint: LocalCheckpoint) -> str | None:
         return None
     base = read_json(checkpoint.folder / ADAPTER_CONFIG).get("base_model_name_or_path")
     return base if isinstance(base, str) else None
+
+
+def _list_module_files(folder: Path) -> set[str]:
+    modules = parse_modules(read_bytes(folder / MODULES), str(folder))
+    names = (module.file(name) for module in modules for name in (CONFIG, *MODULE_WEIGHTS))
+    return {name for name in names if (folder / name).is_file()}
 
 
 def _list_files(folder: Path) -> set[str]:

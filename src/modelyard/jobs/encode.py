@@ -1,4 +1,7 @@
-"""Compute reference outputs with the source encoder under transformers, one text at a time."""
+"""Compute reference outputs with the source encoder, one text at a time.
+
+A sentence-transformers model runs under that library, and any other under transformers.
+"""
 
 from typing import Any
 
@@ -25,11 +28,15 @@ _POOLINGS: dict[str, Any] = {
 
 def run(job: EncodeJob, paths: JobPaths, progress: Progress) -> EncoderOutputs:
     view = fetch(job.original, paths.work, paths.open_store(), lambda *_: None)
+    meter = Meter(progress, len(job.texts), "running the source checkpoint")
+    if job.encoding.library:
+        from modelyard.jobs.reference import sentence_transformers  # slow to import
+
+        return sentence_transformers.encode(view.folder, job, paths.open_store().checksums, meter)
     model = load_encoder(view.folder, job.encoding)
     _, tokenizer = load_tokenizers(view.folder)
     if job.encoding.is_decoder:
         model.config.pad_token_id = None  # a single text has no padding, even if it ends with pad
-    meter = Meter(progress, len(job.texts), "running the source checkpoint")
     result = EncoderOutputs()
     for texts in job.texts:
         inputs = _tokenize(tokenizer, texts, job.encoding, token_types=uses_token_types(model))

@@ -9,13 +9,18 @@ from modelyard.jobs.specs import ExportJob
 from modelyard.kinds.base import CHECKPOINT_KEYS, COMMON_KEYS, ModelKind
 from modelyard.packaging import encoders
 from modelyard.packaging.inspection import SubmittedSource
+from modelyard.packaging.sources.base import Source
+from modelyard.packaging.tokenizer_config import read_chat_template, special_tokens
 from modelyard.schemas.checkpoint import Inputs
+from modelyard.schemas.encoding import Encoding
 from modelyard.schemas.launch import Launch
 from modelyard.schemas.layout import is_weights
 from modelyard.schemas.spec import Spec
 from modelyard.serving.encoder import EncoderEndpoint
+from modelyard.serving.encoder_chats import require_usable_template
 from modelyard.serving.replica_manager import ReplicaManager
 from modelyard.serving.router import Router
+from modelyard.serving.template import ChatTemplate
 
 
 class EncoderKind(ModelKind):
@@ -37,6 +42,11 @@ class EncoderKind(ModelKind):
             )
         encoding = encoders.read_encoding(source)
         assert encoding
+        if encoding.chat:
+            tokens = special_tokens(source.optional_json("tokenizer_config.json"))
+            require_usable_template(ChatTemplate(read_chat_template(source), tokens), encoding)
+        if encoding.library and submitted.original:
+            _require_same_library(submitted.original.source, encoding)
         weights_bytes = sum(file.bytes for file in source.files() if is_weights(file.name))
         return Inputs(
             kind=self.name,
@@ -63,3 +73,14 @@ class EncoderKind(ModelKind):
         folder = await replica_manager.metadata_folder(launch.artifact)
         pool = partial(replica_manager.pool, launch)
         return await asyncio.to_thread(EncoderEndpoint, launch, pool, folder)
+
+
+def _require_same_library(original: Source, encoding: Encoding) -> None:
+    theirs = encoders.read_encoding(original) if original.layout.form == "weights" else None
+    if not theirs or theirs.library != encoding.library:
+        raise ModelyardError(
+            Code.INVALID_SPEC,
+            f"The source is a {encoding.library} model, and the original, {original.location}, "
+            "is not.",
+            "Drop --original, or name one that sentence-transformers saved in the same way.",
+        )

@@ -11,6 +11,7 @@ from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.files import read_text
 from modelyard.packaging.gguf.header import Header
 from modelyard.packaging.gguf.pre_tokenizers import find_pre_tokenizer
+from modelyard.packaging.tokenizer_config import named_templates, special_tokens
 from modelyard.schemas.artifact import PROMPTING, TOKENIZER, Prompting
 from modelyard.schemas.layout import CONFIG, TOOL_TEMPLATE
 
@@ -96,8 +97,8 @@ def load_prompting(folder: Path, tokenizer: Tokenizer, vocab_size: int) -> Promp
 
     config = read_optional(CONFIG)
     tokenizer_config = read_optional("tokenizer_config.json")
-    special = _special_tokens(read_optional("special_tokens_map.json"))
-    special |= _special_tokens(tokenizer_config)
+    special = special_tokens(read_optional("special_tokens_map.json"))
+    special |= special_tokens(tokenizer_config)
     eos_ids = [tokenizer.token_to_id(special["eos_token"])] if "eos_token" in special else []
     for source in (
         config,
@@ -111,7 +112,7 @@ def load_prompting(folder: Path, tokenizer: Tokenizer, vocab_size: int) -> Promp
     # As in transformers, template files replace all the templates in the config.
     files = {"default": folder / "chat_template.jinja", "tool_use": folder / TOOL_TEMPLATE}
     templates = {name: read_text(path) for name, path in files.items() if path.exists()}
-    templates = templates or _named_templates(template)
+    templates = templates or named_templates(template)
     return Prompting(
         chat_template=templates.get("default") or None,
         tool_chat_template=templates.get("tool_use") or None,
@@ -127,20 +128,3 @@ def save_prompting(folder: Path, tokenizer: Tokenizer, prompting: Prompting) -> 
     unused = set() if prompting.tool_chat_template else {"tool_chat_template"}
     text = prompting.model_dump_json(indent=2, exclude=unused)
     (folder / PROMPTING).write_text(text, encoding="utf-8")
-
-
-def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
-    texts = {
-        name: token.get("content") if isinstance(token, dict) else token
-        for name, token in config.items()
-        if name.endswith("_token")
-    }
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
-
-
-def _named_templates(template: Any) -> dict[str, str]:
-    """Return a config's chat templates by name. A single one is named `default`."""
-    if isinstance(template, list):
-        template = {entry.get("name"): entry.get("template") for entry in template}
-    named = template if isinstance(template, dict) else {"default": template}
-    return {name: source for name, source in named.items() if isinstance(source, str)}

@@ -95,7 +95,9 @@ def recipe_key(inputs: Inputs, quant: str) -> str:
     is_gguf_file = inputs.checkpoint.form == "gguf"
     original = inputs.original.content if is_gguf_file and inputs.original else None
     recipe = Recipe(quant=quant, packager=PACKAGER_VERSION), *FORMATS[inputs.format].cache_key
-    return digest_of(inputs.checkpoint.content, original, *recipe, *inputs.samples)
+    # Artifacts of the first revision were stored under a key without their encoding.
+    encoding = [inputs.encoding] if inputs.encoding and inputs.encoding.revision else []
+    return digest_of(inputs.checkpoint.content, original, *recipe, *inputs.samples, *encoding)
 
 
 def provenance_of(inputs: Inputs, quant: str) -> Provenance:

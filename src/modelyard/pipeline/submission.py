@@ -107,7 +107,8 @@ def _find_or_create(
     same = records.select_releases().where(
         ReleaseRow.fingerprint == fingerprint, ReleaseRow.status.in_(ACTIVE)
     )
-    if existing := session.scalar(same.order_by(ReleaseRow.id.desc()).limit(1)):
+    existing = session.scalar(same.order_by(ReleaseRow.id.desc()).limit(1))
+    if existing and _is_read_alike(existing.inputs, inputs):
         return existing
 
     require_dependencies(session, spec)
@@ -133,6 +134,13 @@ def _find_or_create(
     session.add(row)
     session.flush()
     return row
+
+
+def _is_read_alike(stored: Inputs, new: Inputs) -> bool:
+    """Return False if an earlier version read the checkpoint's configs differently."""
+    return stored.task == new.task and (
+        not (stored.encoding and new.encoding) or stored.encoding.reads_like(new.encoding)
+    )
 
 
 def _validate_check_keys(spec: Spec, inputs: Inputs, caller: Caller) -> None:

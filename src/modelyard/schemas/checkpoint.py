@@ -14,14 +14,14 @@ _ENGINE_BYTES = 300_000_000
 _BATCH_TOKENS = 512  # An engine allocates logits for this many tokens.
 
 
-def _validate_file_name(name: str) -> str:
+def validate_file_name(name: str) -> str:
     if "\\" in name or ":" in name or "\0" in name or {"", ".", ".."} & set(name.split("/")):
         raise ValueError("A file name must be a relative path inside its folder")
     return name
 
 
 class File(BaseModel, frozen=True):
-    name: Annotated[str, Field(max_length=255), AfterValidator(_validate_file_name)]
+    name: Annotated[str, Field(max_length=255), AfterValidator(validate_file_name)]
     bytes: int = Field(ge=0)
     sha256: str = Field(pattern=SHA256)
 

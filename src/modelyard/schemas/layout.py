@@ -5,7 +5,15 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from modelyard.core.errors import Code, ModelyardError
+from modelyard.core.text import json_object
 from modelyard.schemas.checkpoint import Form
+from modelyard.schemas.modules import (
+    MODEL_CONFIG,
+    MODULE_WEIGHTS,
+    MODULES,
+    TRANSFORMER_CONFIGS,
+    parse_modules,
+)
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -35,9 +43,9 @@ _OPTIONAL_FILES = (
     TOOL_TEMPLATE,
     "generation_config.json",
     # The rest belong to sentence-transformers.
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
+    MODULES,
+    *TRANSFORMER_CONFIGS,
+    MODEL_CONFIG,
     "1_Pooling/config.json",
 )
 _GGUF_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
@@ -51,7 +59,7 @@ class Layout(NamedTuple):
 def find_layout(
     where: str,
     names: Collection[str],
-    read_json: Callable[[str], dict[str, Any]],
+    read: Callable[[str], bytes],
     *,
     file: str | None = None,
     quant: str | None = None,
@@ -61,6 +69,10 @@ def find_layout(
     `where` names the checkpoint in errors. `file` is a single file that the user named, and
     `quant` selects among several GGUF files.
     """
+
+    def read_json(name: str) -> dict[str, Any]:
+        return json_object(read(name), f"{name} in {where}")
+
     if file and is_flow(file):
         return Layout("flow", [file])
     if file and is_onnx(file):
@@ -71,10 +83,8 @@ def find_layout(
     if ADAPTER_CONFIG in names and not (has_weights and set(ADAPTER_WEIGHTS).isdisjoint(names)):
         return Layout("adapter", _adapter_files(where, names, read_json) + _support_files(names))
     if has_weights:
-        return Layout(
-            "weights",
-            [CONFIG, *_weight_files(where, names, read_json), *_support_files(names)],
-        )
+        needed = [CONFIG, *_weight_files(where, names, read_json), *_support_files(names)]
+        return Layout("weights", list(dict.fromkeys(needed + _module_files(where, names, read))))
     if any(is_gguf(name) for name in names):
         return Layout("gguf", _gguf_files(where, names, _pick_gguf(where, names, quant)))
     if len(graphs := sorted(filter(is_onnx, names))) == 1:
@@ -82,6 +92,12 @@ def find_layout(
     if graphs:
         message = f"{where} contains these ONNX models: {', '.join(graphs):.300}."
         raise ModelyardError(Code.INVALID_SPEC, message, f"Select one as {where}/{graphs[0]}.")
+    if MODULES in names and (first := parse_modules(read(MODULES), where)[0]).path:
+        raise ModelyardError(
+            Code.UNSUPPORTED,
+            f"{where} keeps its first module, {first.type:.200}, in the folder {first.path}.",
+            "If it is a Transformer, load and save the model with a current sentence-transformers.",
+        )
     if CONFIG in names:
         raise ModelyardError(
             Code.INVALID_CHECKPOINT,
@@ -142,6 +158,16 @@ def _tokenizer_files(names: Collection[str]) -> tuple[str, ...]:
 
 def _support_files(names: Collection[str]) -> list[str]:
     return [*_tokenizer_files(names), *(name for name in _OPTIONAL_FILES if name in names)]
+
+
+def _module_files(where: str, names: Collection[str], read: Callable[[str], bytes]) -> list[str]:
+    """Return the config and the weights of each sentence-transformers module that has a folder."""
+    modules = parse_modules(read(MODULES), where) if MODULES in names else []
+    found = []
+    for module in modules:
+        for choices in ((CONFIG,), MODULE_WEIGHTS) if module.path else ():
+            found += [file for file in map(module.file, choices) if file in names][:1]
+    return found
 
 
 def _weight_files(

@@ -32,3 +32,6 @@ class EncoderOutputs(BaseModel):
 
     ids: list[list[int]] = []
     outputs: list[list[float]] = []  # Each text's output is flattened.
+    # Only sentence-transformers gives these.
+    scores: list[float] = []  # A cross-encoder's outputs, after its activation.
+    by_prompt: dict[str, "EncoderOutputs"] = {}  # For the first few texts, with each named prompt.

@@ -76,7 +76,7 @@ class BaseEncoderEndpoint(ABC):
             return np.asarray(weights / weights.sum(-1, keepdims=True))
         if self.encoding.activation == "sigmoid":
             return np.asarray(np.exp(-np.logaddexp(0, -output)))
-        return output
+        return np.tanh(output) if self.encoding.activation == "tanh" else output
 
     async def _predict(self, rows: Sequence[Any], tokens: int) -> list[Floats]:
         """Call a replica, and retry once if it dies. `tokens` extends the stall timeout."""
@@ -102,16 +102,21 @@ class EncoderEndpoint(BaseEncoderEndpoint):
         """Return the named entities in each text."""
         return await self.execute(await self.prepare_entities(texts))
 
-    async def prepare_inputs(self, texts: Sequence[str]) -> PreparedRows[Floats]:
-        return self._prepared(await _offload(texts, lambda: list(map(self.rows.text, texts))))
+    async def prepare_inputs(
+        self, texts: Sequence[str], prompt: str | None = None
+    ) -> PreparedRows[Floats]:
+        work = partial(list[FittedRow], (self.rows.text(text, prompt) for text in texts))
+        template = self.rows.template if self.encoding.chat else ""
+        counted = [*texts, *self._repeat_prompt(prompt, len(texts))]
+        return self._prepared(await _offload(counted, work, template=template))
 
     async def prepare_replies(
-        self, chat: list[Message], replies: Sequence[str]
+        self, chat: list[Message], replies: Sequence[str], prompt: str | None = None
     ) -> PreparedRows[Floats]:
         # The last message is tokenized again with every reply, so it counts once for each.
         texts = [*replies, *(message["content"] for message in chat[-1:] * len(replies))]
-        tokenize = partial(self.rows.reply, chat)
-        work = partial(list[FittedRow], map(tokenize, replies))
+        texts += self._repeat_prompt(prompt, len(replies))
+        work = partial(list[FittedRow], (self.rows.reply(chat, each, prompt) for each in replies))
         return self._prepared(await _offload(texts, work, template=self.rows.template))
 
     async def prepare_entities(self, texts: Sequence[str]) -> PreparedRows[list[Entity]]:
@@ -138,6 +143,11 @@ class EncoderEndpoint(BaseEncoderEndpoint):
 
     async def run(self, rows: Sequence[EncoderRow]) -> list[Floats]:
         return await self._predict(rows, _count_tokens(rows))
+
+    def _repeat_prompt(self, prompt: str | None, count: int) -> list[str]:
+        """Return the prompt once for each text, since it counts toward a request's size."""
+        prompt = self.encoding.prefix if prompt is None else prompt
+        return [prompt] * count if prompt and self.encoding.revision else []
 
     def _prepared(self, fitted: list[FittedRow]) -> PreparedRows[Floats]:
         rows = [each.row for each in fitted]

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from typing import ClassVar
+from importlib.metadata import version
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
@@ -12,8 +13,10 @@ from modelyard.checks.fidelity.base import BaseFidelity
 from modelyard.checks.fidelity.tokenization import TEXTS
 from modelyard.checks.presentation import Bar, BarChart, ReportRow, tone_against
 from modelyard.checks.prompts import OPENINGS, ledger
+from modelyard.core.digest import digest_of
 from modelyard.core.text import format_against_limit
 from modelyard.jobs.specs import EncodeJob
+from modelyard.schemas.checkpoint import Checkpoint
 from modelyard.schemas.checks import FidelityCheck
 from modelyard.schemas.encoding import EncoderRow
 from modelyard.schemas.evidence import Evidence, Verdict
@@ -21,10 +24,12 @@ from modelyard.schemas.generation import Prompt
 from modelyard.schemas.scoring import EncoderOutputs
 from modelyard.schemas.tasks import ENCODING
 from modelyard.serving.encoder import EncoderEndpoint, Floats
+from modelyard.serving.encoder_prompts import named_prompts
 
 DEFAULT_MIN_PCC = 0.999
 # Tolerances, relative to the source checkpoint's largest output.
 _DEFAULT_MAX_ERROR, _MAX_BATCH_ERROR = 0.05, 0.001
+_MAX_ACTIVATION_ERROR = 1e-4
 _RESERVED_TOKENS = 40  # Reserved for special tokens, a prefix or a template.
 
 Reference = Callable[[list[list[str]]], Awaitable[EncoderOutputs]]
@@ -33,11 +38,21 @@ Reference = Callable[[list[list[str]]], Awaitable[EncoderOutputs]]
 class OutputComparison(BaseModel):
     texts: int
     problem: str = ""  # Why the outputs cannot be compared, if they cannot.
+    hint: str = ""  # What to do about the problem, if it is not the usual.
     pcc: float = 0
     max_error: float = 0
     batch_error: float = 0
     largest: float = 0
     agreement: float | None = None  # The share of labels that match the source checkpoint's.
+
+
+class _Case(NamedTuple):
+    """A text or a pair, and what the source checkpoint made of it."""
+
+    texts: list[str]
+    prompt_name: str | None
+    ids: list[int]
+    outputs: list[float]
 
 
 Context = CheckContext[FidelityCheck, OutputComparison]
@@ -49,13 +64,18 @@ class OutputFidelity(BaseFidelity[OutputComparison]):
     cached_as = "OutputFigures", OutputComparison
     inputs_noun: ClassVar[str] = "texts"
 
+    async def cache_key(self, context: Context) -> str:
+        key, encoding = await super().cache_key(context), context.subject.inputs.encoding
+        if encoding and encoding.library:
+            return digest_of(key, encoding.library, version("sentence-transformers"))
+        return key
+
     async def measure(self, context: Context) -> OutputComparison:
         subject, original = context.subject, await context.subject.original()
         encoder = await subject.endpoint_as(EncoderEndpoint)
 
         async def encode(texts: list[list[str]]) -> EncoderOutputs:
-            job = EncodeJob(original=original, encoding=encoder.encoding, texts=texts)
-            return await subject.jobs.run(job, subject.progress)
+            return await subject.jobs.run(reference_job(encoder, original, texts), subject.progress)
 
         return await measure(encoder, encode, context.config.prompts)
 
@@ -84,20 +104,65 @@ class OutputFidelity(BaseFidelity[OutputComparison]):
         return evidence.metrics.get("pcc"), "PCC"
 
 
+def reference_job(
+    encoder: EncoderEndpoint, original: Checkpoint, texts: list[list[str]]
+) -> EncodeJob:
+    encoding = encoder.encoding.model_copy(update={"max_tokens": encoder.launch.context})
+    return EncodeJob(original=original, encoding=encoding, texts=texts)
+
+
 async def measure(
     encoder: EncoderEndpoint, reference: Reference, prompts: Sequence[Prompt] | None = None
 ) -> OutputComparison:
     texts = await asyncio.to_thread(_texts, encoder, prompts)
-    rows = await asyncio.to_thread(lambda: [_row(encoder, each) for each in texts])
-    original = await reference(texts)
-    for each, row, ids in zip(texts, rows, original.ids, strict=True):
-        if row.ids != ids:
-            problem = f"The text {each[-1]!r:.40} does not get the original's token ids"
-            return OutputComparison(texts=len(texts), problem=problem)
+    original, saved = await reference(texts), named_prompts(encoder.encoding)
+    if missing := original.by_prompt.keys() - saved.keys():
+        problem = f"The original has the prompt {min(missing)!r:.40}, and the release does not"
+        return OutputComparison(texts=len(texts), problem=problem)
+    cases = [
+        _Case(each, name, ids, outputs)
+        for name, result in ((None, original), *original.by_prompt.items())
+        for each, ids, outputs in zip(
+            texts[: len(result.ids)] if name is not None else texts,
+            result.ids,
+            result.outputs,
+            strict=True,
+        )
+    ]
+    rows = await asyncio.to_thread(lambda: [_row(encoder, case) for case in cases])
+    for case, row in zip(cases, rows, strict=True):
+        if row.ids != case.ids:
+            prompt = "" if case.prompt_name is None else f" with the prompt {case.prompt_name:.40}"
+            problem = f"The text {case.texts[-1]!r:.40} does not get the original's token ids"
+            return OutputComparison(texts=len(cases), problem=problem + prompt)
+    if unusable := _check_scores(encoder, original):
+        return unusable
     alone = np.concatenate([(await encoder.run([row]))[0] for row in rows])
     batched = np.concatenate(await encoder.run(rows))
-    expected = np.concatenate(original.outputs)
-    return compare(alone, batched, expected, len(encoder.encoding.labels), len(texts))
+    expected = np.concatenate([case.outputs for case in cases])
+    return compare(alone, batched, expected, len(encoder.encoding.labels), len(cases))
+
+
+def _check_scores(encoder: EncoderEndpoint, original: EncoderOutputs) -> OutputComparison | None:
+    """Return a reranker's problem, if any. Logits are compared later, as a sigmoid hides errors."""
+    logits, count = np.concatenate(original.outputs, dtype=np.float32), len(original.outputs)
+    if encoder.encoding.task != "rerank" or not np.isfinite(logits).all():
+        return None
+    if not np.ptp(logits):
+        return OutputComparison(
+            texts=count,
+            problem="The original gives every pair the same score",
+            hint="Check that its chat template, if it has one, renders both texts.",
+        )
+    if original.scores and not np.allclose(
+        encoder.activated(logits), original.scores, atol=_MAX_ACTIVATION_ERROR
+    ):
+        return OutputComparison(
+            texts=count,
+            problem="The scores have another activation function than in sentence-transformers",
+            hint="Check the activation_fn of the source and of the original.",
+        )
+    return None
 
 
 def compare(
@@ -123,7 +188,7 @@ def compare(
 
 def conclude(comparison: OutputComparison, check: FidelityCheck) -> Evidence:
     if comparison.problem:
-        hint = "Check that the two are the same model, with the same tokenizer."
+        hint = comparison.hint or "Check that the two are the same model, with the same tokenizer."
         return Evidence(verdict=Verdict.FAILED, summary=f"{comparison.problem}.", hint=hint)
     limits = {
         "min_pcc": check.min_pcc or DEFAULT_MIN_PCC,
@@ -150,24 +215,29 @@ def conclude(comparison: OutputComparison, check: FidelityCheck) -> Evidence:
         verdict=verdict,
         summary=f"{summary}.",
         hint=hint,
-        metrics=comparison.model_dump(exclude={"problem", "largest"}, exclude_none=True),
+        metrics=comparison.model_dump(exclude={"problem", "hint", "largest"}, exclude_none=True),
         limits=limits,
     )
 
 
 def _texts(encoder: EncoderEndpoint, prompts: Sequence[Prompt] | None) -> list[list[str]]:
-    """Return short and long texts, cut to fit, since the two sides may truncate differently."""
+    """Return short and long texts.
+
+    They are cut to fit, except for sentence-transformers, whose truncation must be matched too.
+    """
     context, is_pair = encoder.launch.context, encoder.encoding.task == "rerank"
     max_tokens = max(context - _RESERVED_TOKENS, context // 2) // (1 + is_pair)
     given = [p if isinstance(p, str) else p[-1]["content"] for p in prompts or (*OPENINGS, *TEXTS)]
     given += [" ".join(ledger(words, words)) for words in (10, 20, 40, 80, min(context, 2048))]
-    texts = [encoder.rows.head(text, max_tokens) for text in given]
+    texts = given if encoder.encoding.library else [encoder.rows.head(t, max_tokens) for t in given]
     # Each query is paired with itself or another text, to get high and low scores.
     pairs = [[text, texts[number - number % 2]] for number, text in enumerate(texts)]
     return pairs if is_pair else [[text] for text in texts]
 
 
-def _row(encoder: EncoderEndpoint, texts: list[str]) -> EncoderRow:
-    if len(texts) == 1:
-        return encoder.rows.text(texts[0]).row
-    return encoder.rows.reply([{"role": "user", "content": texts[0]}], texts[1]).row
+def _row(encoder: EncoderEndpoint, case: _Case) -> EncoderRow:
+    name, (first, *rest) = case.prompt_name, case.texts
+    prompt = None if name is None else named_prompts(encoder.encoding)[name]
+    if not rest:
+        return encoder.rows.text(first, prompt).row
+    return encoder.rows.reply([{"role": "user", "content": first}], rest[0], prompt).row

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from modelyard.schemas.encoding import EncoderRow
+from modelyard.schemas.encoding import UNPOOLED_TYPE, EncoderRow
 
 
 def build_inputs(
@@ -17,5 +17,11 @@ def build_inputs(
     for index, row in enumerate(rows):
         span = index, slice(len(row.ids))
         ids[span], mask[span], types[span] = row.ids, 1, row.types
-    inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
+    is_pooled = types != UNPOOLED_TYPE
+    inputs = {
+        "input_ids": ids,
+        "attention_mask": mask,
+        "token_type_ids": types * is_pooled,
+        "pooling_mask": mask * is_pooled,
+    }
     return {name: inputs[name] for name in names}

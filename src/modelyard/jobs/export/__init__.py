@@ -8,7 +8,8 @@ import onnx
 from modelyard.core.progress import Progress
 from modelyard.jobs.export.calibration import calibrate_channel_absmax
 from modelyard.jobs.export.graph import export_graph
-from modelyard.jobs.reference.encoder import load_encoder
+from modelyard.jobs.export.modules import keep_score_logits, load_layers, load_library_tokenizer
+from modelyard.jobs.reference.encoder import load_encoder, uses_token_types
 from modelyard.jobs.specs import ExportJob, JobPaths, reset_packaged_folder
 from modelyard.packaging.int8 import find_matmul_inputs, quantize_matrices
 from modelyard.packaging.sources.view import fetch
@@ -24,9 +25,15 @@ def run(job: ExportJob, paths: JobPaths, progress: Progress) -> Contents:
     view = fetch(job.checkpoint, paths.work, paths.open_store(), lambda *_: None)
     progress(0.1, "loading")
     model = load_encoder(view.folder, encoding)
-    tokenizer = load_tokenizer(view.folder)
+    tokenizer, token_types = load_tokenizer(view.folder), uses_token_types(model)
+    if encoding.library:
+        tokenizer, gives_types = load_library_tokenizer(view.folder, encoding)
+        token_types &= gives_types
+    if encoding.score_tokens:
+        keep_score_logits(model, tokenizer, encoding.score_tokens)
+    layers = load_layers(view.folder, encoding.layers)
     progress(0.3, "exporting")
-    graph = export_graph(model, encoding)
+    graph = export_graph(model, layers, encoding, token_types=token_types)
     progress(0.8, "writing")
     if job.quant == "int8":
         names = find_matmul_inputs(graph).keys()
@@ -44,7 +51,7 @@ def save_encoder(
 ) -> Contents:
     onnx.save(graph, folder / GRAPH_FILE, save_as_external_data=True, location=WEIGHTS_FILE)
     (folder / WEIGHTS_FILE).touch()
-    (folder / ENCODING_FILE).write_text(encoding.model_dump_json(indent=2), encoding="utf-8")
+    (folder / ENCODING_FILE).write_text(encoding.to_artifact_json(), encoding="utf-8")
     weight_bytes = sum((folder / name).stat().st_size for name in (GRAPH_FILE, WEIGHTS_FILE))
     return Contents(
         task=encoding.task,

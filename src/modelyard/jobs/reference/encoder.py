@@ -11,19 +11,20 @@ from modelyard.core.errors import Code, ModelyardError
 from modelyard.schemas.encoding import Encoding
 
 _AUTO_CLASSES = {
-    "embed": "AutoModel",
     "entities": "AutoModelForTokenClassification",
     "classify_image": "AutoModelForImageClassification",
 }
 
 
-def load_encoder(folder: Path, encoding: Encoding) -> Any:
+def prepare_transformers() -> None:
     torch.set_num_threads(machine.cores())
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    auto_class = getattr(
-        transformers, _AUTO_CLASSES.get(encoding.task, "AutoModelForSequenceClassification")
-    )
+
+
+def load_encoder(folder: Path, encoding: Encoding) -> Any:
+    prepare_transformers()
+    auto_class = getattr(transformers, _auto_class(encoding))
     try:
         model, report = auto_class.from_pretrained(
             folder,
@@ -40,7 +41,7 @@ def load_encoder(folder: Path, encoding: Encoding) -> Any:
             "Check that the config and the weights belong to the same model.",
         ) from None
     # Embedding models are often saved without the pooler, which they never use.
-    unused = ("pooler.",) if encoding.task == "embed" else ()
+    unused = ("pooler.",) if encoding.pooling else ()
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
         message = (
             f"The checkpoint has no {missing[0]}, so transformers would initialize it randomly."
@@ -52,6 +53,14 @@ def load_encoder(folder: Path, encoding: Encoding) -> Any:
             raise ModelyardError(Code.INVALID_CHECKPOINT, message, "Release an earlier checkpoint.")
     model.config.use_cache = False
     return model.eval()
+
+
+def _auto_class(encoding: Encoding) -> str:
+    if encoding.pooling:
+        return "AutoModel"
+    if encoding.score_tokens:
+        return "AutoModelForCausalLM"
+    return _AUTO_CLASSES.get(encoding.task, "AutoModelForSequenceClassification")
 
 
 def uses_token_types(model: Any) -> bool:

@@ -23,9 +23,16 @@ class Source(ABC):
     def file_info(self, name: str) -> File:
         """Return a file's size and checksum, which may require reading or downloading it."""
 
-    def read_json(self, name: str) -> dict[str, Any]:
+    def read(self, name: str) -> bytes:
         with self.open(name) as stream:
-            return json_object(stream.read(), f"{name} in {self.location}")
+            return stream.read()
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        return json_object(self.read(name), f"{name} in {self.location}")
+
+    def optional_json(self, name: str) -> dict[str, Any]:
+        """Return a JSON file's object, or an empty one if the checkpoint has no such file."""
+        return self.read_json(name) if name in self.layout.names else {}
 
     def files(self) -> list[File]:
         return [self.file_info(name) for name in self.layout.names]

@@ -96,7 +96,7 @@ class HubSource(Source):
         self.location, self.commit = id.repo, commit
         self._checksums = checksums
         self._metadata = cache(self._fetch_metadata)
-        self.layout = find_layout(id.repo, names, self.read_json, file=id.file, quant=quant)
+        self.layout = find_layout(id.repo, names, self.read, file=id.file, quant=quant)
 
     def open(self, name: str) -> BinaryIO:
         if is_weights(name) and not cached(self.location, self.commit, name):

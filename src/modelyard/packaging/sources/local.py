@@ -51,7 +51,7 @@ class UploadSource(Source):
                     "Send it to /api/uploads first.",
                 )
         flow = next(filter(is_flow, self._files), None) if len(files) == 1 else None
-        self.layout = find_layout(location, self._files, self.read_json, file=flow)
+        self.layout = find_layout(location, self._files, self.read, file=flow)
 
     def open(self, name: str) -> BinaryIO:
         return self._uploads.open(self._files[name].sha256)

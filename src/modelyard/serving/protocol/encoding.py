@@ -11,6 +11,7 @@ from modelyard.core.errors import Code, ModelyardError
 from modelyard.schemas.encoding import MAX_TEXTS, Encoding
 from modelyard.schemas.tasks import Task
 from modelyard.serving.encoder import EncoderEndpoint, Floats, PreparedRows, Results
+from modelyard.serving.encoder_prompts import choose_prompt
 from modelyard.serving.protocol.base import ApiRequest, Json
 
 
@@ -20,7 +21,10 @@ def _normalize_texts(value: Any) -> Any:
     if not isinstance(value, list):
         return value
     if value and isinstance(value[0], int | list):
-        raise ValueError("Send text, because token ids from another tokenizer mean nothing here")
+        raise ValueError(
+            "Send text, because token ids from another tokenizer mean nothing here. "
+            "With LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
+        )
     return [item.get("text", item) if isinstance(item, dict) else item for item in value]
 
 
@@ -93,6 +97,7 @@ class RerankRequest(EncoderRequest):
     documents: Texts
     top_n: int | None = Field(None, ge=1)
     return_documents: bool | None = None
+    prompt_name: str | None = None
 
     @property
     def texts(self) -> list[str]:
@@ -100,7 +105,8 @@ class RerankRequest(EncoderRequest):
 
     async def prepare(self, encoder: EncoderEndpoint) -> PreparedRows[Any]:
         chat = [{"role": "user", "content": self.query}]
-        return await encoder.prepare_replies(chat, self.documents)
+        prompt = choose_prompt(encoder.encoding, self.prompt_name)
+        return await encoder.prepare_replies(chat, self.documents, prompt)
 
     def render(self, results: Results[Floats], encoding: Encoding) -> Json:
         items = [
@@ -117,6 +123,12 @@ class EmbeddingsRequest(_InputRequest):
 
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = Field(None, ge=1)
+    prompt_name: str | None = None
+    input_type: str | None = None
+
+    async def prepare(self, encoder: EncoderEndpoint) -> PreparedRows[Any]:
+        prompt = choose_prompt(encoder.encoding, self.prompt_name, self.input_type)
+        return await encoder.prepare_inputs(self.input, prompt)
 
     def render(self, results: Results[Floats], encoding: Encoding) -> Json:
         vectors = [
