@@ -40,6 +40,7 @@ class Checkpoint(BaseModel, frozen=True):
     form: Form
     files: list[File]
     base: "Checkpoint | None" = None
+    license: str = ""  # As its model card names it, if it has one.
     warning: str = ""  # Why this may not be the checkpoint that was meant.
 
     @property

@@ -12,6 +12,7 @@ class Source(ABC):
     origin: Literal["hub", "folder", "upload"]
     location: str
     commit: str | None = None
+    license: str = ""
     warning: str = ""
     layout: Layout
 
@@ -46,5 +47,6 @@ class Source(ABC):
             form=self.layout.form,
             files=self.files(),
             base=base,
+            license=self.license,
             warning=self.warning,
         )

@@ -23,6 +23,7 @@ from modelyard.packaging.sources.downloads import (
     download,
     with_retries,
 )
+from modelyard.packaging.sources.licenses import license_in
 from modelyard.packaging.sources.local import FolderSource
 from modelyard.schemas.checkpoint import SHA256, File
 from modelyard.schemas.layout import find_layout, is_gguf, is_onnx, is_weights
@@ -83,7 +84,9 @@ def find_on_hub(text: str, quant: str | None, checksums: Checksums) -> Source:
         info = with_retries(fetch_info, id.repo)
     _record_ref(id, info.sha)
     names = [sibling.rfilename for sibling in info.siblings or []]
-    return HubSource(id, info.sha, names, quant, checksums)
+    source = HubSource(id, info.sha, names, quant, checksums)
+    source.license = license_in(info.card_data and info.card_data.to_dict())
+    return source
 
 
 class HubSource(Source):

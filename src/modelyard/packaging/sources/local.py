@@ -6,6 +6,7 @@ from typing import BinaryIO
 from modelyard.client.folders import locate
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.packaging.sources.base import Source
+from modelyard.packaging.sources.licenses import license_in_card
 from modelyard.schemas.checkpoint import File
 from modelyard.schemas.layout import find_layout, is_flow
 from modelyard.storage.checksums import Checksums
@@ -17,6 +18,7 @@ class FolderSource(Source):
         self.origin = "folder"
         self._folder, self.layout = locate(path, quant)
         self.location = str(self._folder)
+        self.license = license_in_card(self._folder / "README.md")
         self._checksums = checksums
 
     def open(self, name: str) -> BinaryIO:
