@@ -23,7 +23,7 @@ from tests.support.servers import (
     statuses,
 )
 
-TIMED = UNCHECKED | {"stress": {}}
+TIMED = UNCHECKED | {"stress": {"max_latency": 600}}
 TIMED_TOKENS = 64  # Only the latency checks ask for this many, so the fake can hold just those.
 
 
@@ -85,7 +85,7 @@ def test_a_release_finishes_while_live_clients_starve_a_batch_of_the_only_slot(y
 
         release = yard.client.release(tiny(), name="next", slots=2, checks=TIMED)
 
-        assert (release.status, release.checks["stress"].verdict) == ("deployed", "measured")
+        assert (release.status, release.checks["stress"].verdict) == ("deployed", "passed")
         assert yard.client.batches.show(batch).status == "in_progress"
     fake.behave()
     assert ended(yard.openai, batch).request_counts.completed == 200

@@ -70,7 +70,7 @@ def test_the_page_asks_before_cancelling_a_live_release_and_can_stop_only_its_me
 
 def test_a_gate_cannot_be_stopped_as_a_measurement(release, server, engine):
     engine.behave(hold=1, hold_only=64)
-    id = release(checks={"stress": {}}, wait=False).id
+    id = release(checks={"stress": {"max_latency": 600}}, wait=False).id
 
     with pytest.raises(ModelyardError, match="has not passed its gates"):
         server.client.stop_measuring(id)

@@ -32,8 +32,9 @@ def test_a_release_passes_every_stage_and_keeps_its_evidence(yard, checkpoint, n
         True,
         100,
     )
-    assert statuses(release) == dict.fromkeys(STAGES, "done") | dict.fromkeys(
-        ["tune", "eval", "sanity", *LATER_STAGES], "skipped"
+    assert list(statuses(release)) == STAGES + LATER_STAGES
+    assert statuses(release) == dict.fromkeys(STAGES + LATER_STAGES, "done") | dict.fromkeys(
+        ["tune", "eval", "sanity", "safety", "profile"], "skipped"
     )
     assert (release.task, release.engine, release.context, release.slots) == (
         "chat",
@@ -223,3 +224,23 @@ def test_a_k_quant_needs_its_tool_which_a_yes_installs_into_the_home(llama_cpp, 
         done.stderr
     )
     assert (tmp_path / "home" / "tools" / "bin" / "llama-quantize").exists()
+
+
+@pytest.mark.parametrize("keys", [{"stress": {"max_latency": 600}}, {"check_only": True}])
+def test_latency_is_timed_before_promotion_if_something_depends_on_it(keys, yard, tiny, name):
+    checks = UNCHECKED | {"stress": keys.get("stress", {})}
+
+    release = yard.client.release(tiny(), name=name, checks=checks, check_only="check_only" in keys)
+
+    stages = list(statuses(release))
+    assert stages.index("stress") < stages.index("promote")
+    assert release.checks["stress"].metrics["latency"] > 0
+
+
+def test_a_typical_request_that_fails_stops_a_release_with_no_latency_limit(tiny, fake, tmp_path):
+    fake.behave(die_after=20)  # The warm-up request is shorter.
+    with running(tmp_path / "home", llama_server=fake.program) as yard:
+        release = yard.client.release(tiny(), name="dies", checks=UNCHECKED | {"stress": {}})
+
+    assert (release.status, release.error.code) == ("failed", "check_failed")
+    assert (release.checks["stress"].verdict, statuses(release)["promote"]) == ("failed", "waiting")

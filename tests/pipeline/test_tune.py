@@ -2,6 +2,8 @@
 
 import pytest
 
+from modelyard.core.settings import Settings
+from modelyard.engines.llamacpp import LlamaCpp
 from modelyard.engines.openvino import OpenVino, support
 from modelyard.pipeline.stages import tune
 from tests.support import checkpoints
@@ -48,6 +50,21 @@ def test_the_fastest_wins_and_the_race_is_run_once(timed, fresh, tiny):
     assert eventually(lambda: len(engines_of(fresh.home)) == 1)
     report = " ".join(fresh.run("show", "a").stdout.split())
     assert "openvino with 8-bit-cache 1 s chosen openvino 2 s finished llamacpp 3 s" in report
+
+
+def test_a_candidate_is_stopped_once_it_has_lost_and_the_winner_is_not_restarted(
+    fresh, fake, tiny, tmp_path, monkeypatch
+):
+    starts, command = tmp_path / "starts", 'echo >> "$0"; exec "$@"'
+    replace_command(monkeypatch, lambda argv: ["sh", "-c", command, str(starts), *argv])
+    fake.behave(hold=20)  # This llama.cpp never finishes the workload.
+    stalling = LlamaCpp(Settings(llama_server=fake.program)).command
+    monkeypatch.setattr(LlamaCpp, "command", lambda self, *arguments: stalling(*arguments))
+
+    release = fresh.client.release(tiny(), name="a", engine="auto", checks=UNCHECKED)
+
+    assert outcomes(release) == [("openvino", "finished"), ("llamacpp", "outrun")]
+    assert (release.live, starts.read_text()) == (True, "\n")
 
 
 def replace_command(monkeypatch, change):

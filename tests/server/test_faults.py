@@ -138,9 +138,8 @@ def test_switching_and_tearing_down_the_live_release_drops_no_request(engine, se
 def test_a_release_serves_only_admins_until_it_passes_its_checks(engine, server, tiny):
     user = server.openai_for(server.client.create_key("user").key)
     engine.behave(hold=10)
-    id = server.client.release(
-        tiny(), name="three", slots=2, wait=False, checks={"fidelity": {"enabled": False}}
-    ).id
+    checks = {"fidelity": {"enabled": False}, "stress": {"max_latency": 600}}
+    id = server.client.release(tiny(), name="three", slots=2, wait=False, checks=checks).id
     eventually(
         lambda: (
             statuses(server.client.show(id))["stress"] == "running" and engine.events("requests")

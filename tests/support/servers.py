@@ -165,9 +165,9 @@ def engines_of(text):
     return found
 
 
-STAGES = ["fetch", "package", "store", "tune", "verify", "deploy", "stress"]
+STAGES = ["fetch", "package", "store", "tune", "verify", "deploy"]
 STAGES += ["eval", "sanity", "promote"]
-LATER_STAGES = ["safety", "profile"]
+LATER_STAGES = ["stress", "safety", "profile"]
 
 
 def statuses(release):

@@ -115,7 +115,7 @@ class Check(ABC, Generic[C, M]):
         """Return whether the spec itself chooses what the policy's limit is measured on."""
         return False
 
-    def is_gate(self, config: C) -> bool:
+    def is_gate(self, config: C, spec: Spec, inputs: Inputs) -> bool:
         """Return whether promotion waits for this check. If not, it runs after promotion."""
         return True
 

@@ -15,8 +15,10 @@ from modelyard.core.digest import digest_of
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.progress import Progress
 from modelyard.core.text import pluralize
+from modelyard.schemas.checkpoint import Inputs
 from modelyard.schemas.checks import DEFAULT_PERCENTILE, Checks, ProfileCheck
 from modelyard.schemas.evidence import Evidence, Verdict
+from modelyard.schemas.spec import Spec
 from modelyard.schemas.tasks import ALL_TASKS
 
 METHOD_VERSION = 1
@@ -61,7 +63,7 @@ class Profile(Check[ProfileCheck, Curve]):
     def title(self) -> str:
         return "throughput"
 
-    def is_gate(self, config: ProfileCheck) -> bool:
+    def is_gate(self, config: ProfileCheck, spec: Spec, inputs: Inputs) -> bool:
         return False
 
     def skip_reason(self, context: Context) -> Skip | None:

@@ -91,7 +91,7 @@ class Safety(Check[SafetyCheck, Judgements]):
         """The server would call the judge's URL, and send its own key there."""
         return is_url(config.judge)
 
-    def is_gate(self, config: SafetyCheck) -> bool:
+    def is_gate(self, config: SafetyCheck, spec: Spec, inputs: Inputs) -> bool:
         return bool(config.min_score)
 
     async def cache_key(self, context: Context) -> str:

@@ -16,7 +16,7 @@ from modelyard.schemas.checks import DEFAULT_PERCENTILE, StressCheck
 from modelyard.schemas.evidence import Evidence, Verdict
 from modelyard.schemas.policy import StressLimit
 from modelyard.schemas.spec import Spec
-from modelyard.schemas.tasks import ALL_TASKS
+from modelyard.schemas.tasks import ALL_TASKS, GENERATING
 
 REQUESTS_PER_ATTEMPT, MAX_ATTEMPTS = 5, 3
 PERCENTILES = (5, *range(10, 100, 10), 95, 99)
@@ -63,6 +63,10 @@ class Stress(Check[StressCheck, Latencies]):
     def policy_needs_admin(self, limit: StressLimit, spec: Spec) -> bool:
         return bool(limit.max_latency and spec.samples and not limit.samples)
 
+    def is_gate(self, config: StressCheck, spec: Spec, inputs: Inputs) -> bool:
+        """A generative model's requests are slow, so with no limit they are timed afterwards."""
+        return bool(config.max_latency or spec.check_only) or inputs.task not in GENERATING
+
     def skip_reason(self, context: Context) -> Skip | None:
         subject = context.subject
         return (
@@ -100,8 +104,7 @@ class Stress(Check[StressCheck, Latencies]):
         if count := measurement.live_requests:
             evidence.warnings.append(f"{pluralize(count, 'live request')} shared the machine.")
         if error := measurement.error:
-            evidence.summary, evidence.hint = f"A request failed. {error.message}", error.hint
-            return evidence
+            return evidence.model_copy(update=failed_request(error).model_dump(exclude_unset=True))
 
         timings = measurement.timings
         latencies = [timing.seconds for timing in timings]
@@ -142,6 +145,11 @@ class Stress(Check[StressCheck, Latencies]):
             note = f"Seconds at each percentile, of {len(latencies)} requests."
             limit = evidence.limits.get("max_latency")
             yield LineChart("Latency", list(map(str, PERCENTILES)), [line], limit, note)
+
+
+def failed_request(error: ModelyardError) -> Evidence:
+    summary = f"A request failed. {error.message}"
+    return Evidence(verdict=Verdict.FAILED, summary=summary, hint=error.hint)
 
 
 def _require_full_workload(limit: StressLimit, spec: Spec, inputs: Inputs) -> None:

@@ -67,6 +67,23 @@ class Deployment:
         await self.start()
 
     @asynccontextmanager
+    async def side_by_side(self, launches: Sequence[Launch]) -> AsyncIterator[bool]:
+        """Start the launches at once and keep them running, if all fit. Yield whether they do."""
+        manager = self.replica_manager
+        fit = manager.available().minus(*launches[1:]).fits(launches[0])
+        if not (fit and manager.environment.knows_free_capacity):
+            yield False
+            return
+        try:
+            # An error is left for whoever goes on to use that launch.
+            starts = [manager.pin(launch).ready() for launch in launches]
+            await asyncio.gather(*starts, return_exceptions=True)
+            yield True
+        finally:
+            for launch in launches:
+                manager.unpin(launch)
+
+    @asynccontextmanager
     async def dedicated(self) -> AsyncIterator[Endpoint]:
         """Yield an endpoint on a replica that serves nothing else, or else on the usual one."""
         release, manager, launch = self.recorder.release, self.replica_manager, self.launch

@@ -6,6 +6,8 @@ from pydantic import BaseModel
 
 from modelyard.schemas.launch import EXTERNAL_ENGINE
 
+_STILL_CANDIDATES = "finished", "outrun"
+
 
 class Workload(BaseModel, frozen=True):
     input_tokens: int
@@ -41,7 +43,7 @@ class Race(BaseModel, frozen=True):
     @property
     def winner(self) -> Entrant | None:
         """The fastest candidate that has not failed or been skipped."""
-        return next((e for e in self.entrants if e.outcome in ("finished", "outrun")), None)
+        return next((e for e in self.entrants if e.outcome in _STILL_CANDIDATES), None)
 
     def after_failure(self, reason: str) -> "Race":
         """Record that the winner failed verification. If it was untuned, skip its tunings too."""
@@ -51,7 +53,8 @@ class Race(BaseModel, frozen=True):
         def updated(candidate: Entrant) -> Entrant:
             if candidate is failed:
                 return candidate.model_copy(update={"outcome": "failed", "reason": reason})
-            if candidate.engine == failed.engine and not failed.tuning and not candidate.reason:
+            is_left = candidate.outcome in _STILL_CANDIDATES
+            if candidate.engine == failed.engine and not failed.tuning and is_left:
                 why = "Its engine failed verification without any tuning."
                 return candidate.model_copy(update={"outcome": "skipped", "reason": why})
             return candidate

@@ -19,6 +19,7 @@ from modelyard.checks.fidelity.sampling import Draw
 from modelyard.checks.presentation import Bar, BarChart, ReportRow, tone_against
 from modelyard.checks.prompts import as_prompt, short_prompts
 from modelyard.checks.subject import Subject
+from modelyard.checks.workloads import gather_or_cancel
 from modelyard.core.digest import digest_of
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.progress import Meter, Progress, subrange
@@ -220,10 +221,14 @@ async def measure_kl(
     while needed := result.tokens_needed(max_kl):
         is_first_round = not result.groups
         meter = Meter(subrange(progress, 0, 0.45), sum(needed.values()), "sampling replies")
+        groups = {name: result.groups.setdefault(name, PromptGroup()) for name in needed}
+        # Together, so that the long reply is decoded in the same batches as the short ones.
+        sampled = await gather_or_cancel(
+            samplers[name](groups[name].asked, count, meter) for name, count in needed.items()
+        )
         drawn: list[tuple[str, Draw]] = []
-        for name, count in needed.items():
-            group = result.groups.setdefault(name, PromptGroup())
-            draws = await samplers[name](group.asked, count, meter)
+        for (name, count), draws in zip(needed.items(), sampled, strict=True):
+            group = groups[name]
             group.asked, group.budget = group.asked + len(draws), group.budget + count
             drawn += [(name, draw) for draw in draws if draw.logprobs]
 

@@ -1,6 +1,7 @@
 """Samples replies from the engine, for the source checkpoint to score."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,14 +26,17 @@ async def draw_short(
     endpoint: TextEndpoint, prompts: Sequence[Prompt], first: int, tokens: int, meter: Meter
 ) -> list[Draw]:
     """Sample replies to the prompts in turn, from index `first`, until they total `tokens`."""
+    slots = asyncio.Semaphore(max(endpoint.launch.slots - 1, 1))  # One is left for `draw_long`.
+
+    async def draw(number: int) -> Draw:
+        async with slots:
+            return await _draw(endpoint, prompts[number % len(prompts)], SHORT_REPLY, number, meter)
+
     draws: list[Draw] = []
     max_draws = tokens // 8  # This bounds the requests to a model whose replies are tiny.
     while (missing := tokens - sum(len(d.logprobs) for d in draws)) > 0 and len(draws) < max_draws:
-        start = first + len(draws)
-        numbers = range(start, start + min(endpoint.launch.slots, -(-missing // SHORT_REPLY)))
-        draws += await gather_or_cancel(
-            _draw(endpoint, prompts[n % len(prompts)], SHORT_REPLY, n, meter) for n in numbers
-        )
+        start, count = first + len(draws), math.ceil(missing / SHORT_REPLY)
+        draws += await gather_or_cancel(map(draw, range(start, start + count)))
     return draws
 
 

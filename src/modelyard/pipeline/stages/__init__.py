@@ -34,7 +34,7 @@ STAGES = {
     "store": StageDefinition(lambda s: build.store(s.recorder, s.jobs, s.cache), build.job_needs),
     "tune": StageDefinition(tune.tune),
     "verify": StageDefinition(verify.verify, verify.needs, check="fidelity"),
-    "deploy": StageDefinition(lambda s: rollout.deploy(s.deployment)),
+    "deploy": StageDefinition(rollout.deploy),
     "stress": StageDefinition(rollout.stress, check="stress"),
     "promote": StageDefinition(lambda s: rollout.promote(s.deployment)),
 }
@@ -47,7 +47,7 @@ def stage_named(name: str) -> StageDefinition:
 def stage_names(spec: Spec, inputs: Inputs, checks: Checks) -> list[str]:
     """Return a release's stages in order. Only the checks that are gates precede promotion."""
     is_gate = {
-        check.stage: check.is_gate(check.config_in(checks))
+        check.stage: check.is_gate(check.config_in(checks), spec, inputs)
         for check in registry.release_checks()
         if check.stage != "verify"
     }

@@ -4,6 +4,7 @@ from sqlalchemy.orm import Session
 
 from modelyard.checks import registry
 from modelyard.checks.runner import CheckOutcome, measure_baseline, run_check
+from modelyard.checks.stress import failed_request
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.text import pluralize
 from modelyard.pipeline import promotion, transitions
@@ -24,13 +25,28 @@ async def baseline(subject: ReleaseSubject) -> StageOutcome:
     return f"What the checks need from {live.name} is cached."
 
 
-async def deploy(deployment: Deployment) -> StageOutcome:
+async def deploy(subject: ReleaseSubject) -> StageOutcome:
+    recorder = subject.recorder
     # Only now is it known whether a generative model has a chat template.
-    await deployment.recorder.write(_require_same_task)
-    deployment.recorder.progress(0, "starting the engine")
-    launch = (await deployment.start()).launch
+    await recorder.write(_require_same_task)
+    launch = (await subject.endpoint()).launch
+    stages = [stage.name for stage in recorder.release.stages]
+    if stages.index("stress") > stages.index("promote"):
+        if subject.checks.stress.enabled:
+            await _require_typical_request(subject)
+        await recorder.apply(transitions.mark_deployed, "Its replica is up.")
     context = f" of {launch.context:,} tokens" if launch.context else ""
     return f"{engine_label(launch.engine)}, {pluralize(launch.slots, 'slot')}{context}."
+
+
+async def _require_typical_request(subject: ReleaseSubject) -> None:
+    """Fail the latency check now if its request fails, since the check will follow promotion."""
+    subject.progress(0.5, "sending a typical request")
+    request = await subject.timed_request()
+    try:
+        await request()
+    except ModelyardError as error:
+        await record(subject, CheckOutcome(registry.named("stress"), failed_request(error)))
 
 
 async def check(name: str, subject: ReleaseSubject) -> StageOutcome:
@@ -38,7 +54,7 @@ async def check(name: str, subject: ReleaseSubject) -> StageOutcome:
 
 
 async def stress(subject: ReleaseSubject) -> StageOutcome:
-    """Run the latency check. Getting past it is what gives a release the status `deployed`."""
+    """Run the latency check. As a gate, getting past it gives a release the status `deployed`."""
     outcome = await check("stress", subject)
     timed = "" if isinstance(outcome, Skipped) else ", and was timed"
     await subject.recorder.apply(transitions.mark_deployed, f"Its replica is up{timed}.")

@@ -17,7 +17,8 @@ from modelyard.schemas.spec import without_swept_keys
 from modelyard.serving.engine_endpoint import EngineEndpoint
 
 _CACHE_NAME = "Race"
-_TIMEOUT_FACTOR = 3  # A candidate is stopped at this many times the best time so far.
+# A candidate is stopped once it has clearly lost: at the best time so far, plus these margins.
+_MARGIN_SHARE, _MARGIN_SECONDS = 0.2, 0.5
 
 
 async def tune(subject: ReleaseSubject) -> StageOutcome:
@@ -36,17 +37,23 @@ async def tune(subject: ReleaseSubject) -> StageOutcome:
     workload = workload_of(without_swept_keys(spec), launches[0].context)
     versions = [(ENGINES[e.engine](subject.settings).version(), e.tuning) for e in launches]
     key = digest_of(launches[0].artifact, workload, versions, environment.hardware)
-    benchmark = cached = await subject.cache.get(_CACHE_NAME, key, Race)
-    if not benchmark:
-        async with subject.exclusive():
-            count_live = subject.traffic.counter()
-            timed = [*await _time_each(subject, launches, workload), *excluded]
+    if cached := await subject.cache.get(_CACHE_NAME, key, Race):
+        return Skipped(f"Cached. {_summary(await choose_winner(deployment, cached))}")
+    subject.progress(0, "starting the engines")
+    async with subject.exclusive(), deployment.side_by_side(launches) as are_running:
+        count_live = subject.traffic.counter()
+        timed = [*await _time_each(subject, launches, workload), *excluded]
         benchmark = Race(workload=workload, entrants=timed, live_requests=count_live())
         if all(each.outcome != "failed" for each in timed):  # A failure may be temporary.
             await subject.cache.put(_CACHE_NAME, key, benchmark)
-    winner = await choose_winner(deployment, benchmark)
-    summary = f"{winner.name} is the fastest, at {winner.seconds:.3g} s."
-    return Skipped(f"Cached. {summary}") if cached else summary
+        winner = await choose_winner(deployment, benchmark)
+        if are_running:
+            await deployment.start()  # This claims the winner's replica, so it is not restarted.
+    return _summary(winner)
+
+
+def _summary(winner: Entrant) -> str:
+    return f"{winner.name} is the fastest, at {winner.seconds:.3g} s."
 
 
 async def choose_winner(deployment: Deployment, benchmark: Race) -> Entrant:
@@ -97,11 +104,14 @@ async def _time_each(
         subject.progress(index / len(launches), f"timing {candidate.name}")
         await subject.recorder.apply(transitions.choose_launch, launch, None)
         best = min((each.seconds for each in results if each.seconds), default=None)
+        limit = best and best * (1 + _MARGIN_SHARE) + _MARGIN_SECONDS
         try:
             endpoint = await subject.deployment.start()
             assert isinstance(endpoint, EngineEndpoint)
-            seconds = await best_time(endpoint, workload, best and _TIMEOUT_FACTOR * best)
-            result = {"seconds": seconds, "outcome": "finished" if seconds else "outrun"}
+            seconds = await best_time(endpoint, workload, limit)
+            result: dict[str, object] = {"seconds": seconds}
+            if not seconds:
+                result = {"outcome": "outrun", "reason": f"It was stopped after {limit:.3g} s."}
         except ModelyardError as error:
             if launch is launches[-1] and not best:
                 raise
