@@ -16,6 +16,7 @@ from modelyard.schemas.modules import (
 )
 
 CONFIG = "config.json"
+PREPROCESSOR_CONFIG, PROCESSOR_CONFIG = "preprocessor_config.json", "processor_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # These are in transformers' order of preference.
@@ -84,6 +85,7 @@ def find_layout(
         return Layout("adapter", _adapter_files(where, names, read_json) + _support_files(names))
     if has_weights:
         needed = [CONFIG, *_weight_files(where, names, read_json), *_support_files(names)]
+        needed += _image_processor_files(names, read_json)
         return Layout("weights", list(dict.fromkeys(needed + _module_files(where, names, read))))
     if any(is_gguf(name) for name in names):
         return Layout("gguf", _gguf_files(where, names, _pick_gguf(where, names, quant)))
@@ -109,6 +111,10 @@ def find_layout(
         f"{where} holds no checkpoint: no {CONFIG}, {ADAPTER_CONFIG}, GGUF or ONNX file.",
         "Give the folder that save_pretrained wrote.",
     )
+
+
+def is_image_classifier(config: dict[str, Any]) -> bool:
+    return "ForImageClassification" in str(config.get("architectures"))
 
 
 def is_gguf(name: str) -> bool:
@@ -168,6 +174,14 @@ def _module_files(where: str, names: Collection[str], read: Callable[[str], byte
         for choices in ((CONFIG,), MODULE_WEIGHTS) if module.path else ():
             found += [file for file in map(module.file, choices) if file in names][:1]
     return found
+
+
+def _image_processor_files(
+    names: Collection[str], read_json: Callable[[str], dict[str, Any]]
+) -> list[str]:
+    """A multimodal model has these files too, but its text model does not need them."""
+    found = [name for name in (PREPROCESSOR_CONFIG, PROCESSOR_CONFIG) if name in names]
+    return found if found and is_image_classifier(read_json(CONFIG)) else []
 
 
 def _weight_files(
