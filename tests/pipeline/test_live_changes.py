@@ -1,9 +1,11 @@
 """What is live changes only on purpose."""
 
+from types import SimpleNamespace
+
 import pytest
 from playwright.sync_api import expect
 
-from modelyard import Client, ModelyardError
+from modelyard import Client, ModelyardError, Spec
 from modelyard.checks import registry
 from modelyard.schemas.checks import Checks
 from tests.support import encoders
@@ -11,7 +13,8 @@ from tests.support.checkpoints import edit_json
 from tests.support.fake_engine import FakeEngine
 from tests.support.servers import UNCHECKED, eventually, running, statuses
 
-MEASUREMENTS = [c for c in registry.release_checks() if not c.is_gate(c.config_in(Checks()))]
+CHAT = Spec(source="owner/model"), SimpleNamespace(task="chat")
+MEASUREMENTS = [c for c in registry.release_checks() if not c.is_gate(c.config_in(Checks()), *CHAT)]
 
 
 @pytest.fixture(scope="module")
