@@ -60,13 +60,13 @@ async def test_every_tuning_passes_on_8_bit_weights(tuning, tiny, tmp_path):
 def test_weights_are_loaded_losslessly(quant, tiny, tmp_path):
     import openvino as ov
 
-    from modelyard.engines.openvino.weights import GgufWeights
+    from modelyard.engines.openvino.weights import ALL_ROWS, GgufWeights
 
     weights = GgufWeights(Packaged(tiny(), tmp_path, quant=quant).file)
     name = "blk.1.ffn_down.weight"
     (info,) = (info for info in weights.header.tensors if info.name == name)
 
-    graph = ov.Model([weights.matrix(name)], [])
+    graph = ov.Model([weights.matrix({name: ALL_ROWS})], [])
     (loaded,) = ov.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})().values()
 
     assert info.type.name.lower() == quant

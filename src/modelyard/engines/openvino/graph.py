@@ -3,6 +3,7 @@
 RMSNorm and RoPE are written as exactly the op patterns that OpenVINO can fuse.
 """
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,10 @@ _ATTENTION_METADATA = ("past_lens", "subsequence_begins", "block_indices", "bloc
 
 def _constant(value: Any, type: Any = None) -> Node:
     return op.constant(np.asarray(value, type))
+
+
+def _as_output(x: Node) -> ov.Output:
+    return x if isinstance(x, ov.Output) else x.output(0)
 
 
 def _scaled(x: Node, factor: float) -> Node:
@@ -58,11 +63,30 @@ class DecoderGraph:
             self._inputs[name].output(0).set_names({name})
         return self._inputs[name]
 
-    def _linear(self, x: Node, name: str, rows: Rows = ALL_ROWS) -> Node:
-        x = op.matmul(x, self._weights.matrix(f"{name}.weight", rows), False, True)
-        if f"{name}.bias" in self._weights:
-            return op.add(x, _constant(self._weights.vector(f"{name}.bias")[None, rows]))
-        return x
+    def _linear(self, x: Node, name: str) -> Node:
+        return self._linears(x, {name: ALL_ROWS})[0]
+
+    def _linears(self, x: Node, rows_by_name: dict[str, Rows]) -> list[Node]:
+        """Project `x` with several weights, fused into one matrix product for each type."""
+        groups, outputs = defaultdict[object, dict[str, Rows]](dict), dict[str, Node]()
+        for name, rows in rows_by_name.items():
+            has_bias = f"{name}.bias" in self._weights
+            groups[self._weights.type_of(f"{name}.weight"), has_bias][name] = rows
+        for group in groups.values():
+            outputs.update(zip(group, self._fused_linear(x, group), strict=True))
+        return [outputs[name] for name in rows_by_name]
+
+    def _fused_linear(self, x: Node, rows_by_name: dict[str, Rows]) -> list[Node]:
+        weights = self._weights
+        matrices = {f"{name}.weight": rows for name, rows in rows_by_name.items()}
+        x = op.matmul(x, weights.matrix(matrices), False, True)
+        if all(f"{name}.bias" in weights for name in rows_by_name):
+            biases = [weights.vector(f"{name}.bias")[rows] for name, rows in rows_by_name.items()]
+            x = op.add(x, _constant(np.concatenate(biases)[None]))
+        if len(matrices) == 1:
+            return [x]
+        sizes = [weights.num_rows(name) for name in matrices]
+        return list(op.variadic_split(x, _constant(1), _constant(sizes)).outputs())
 
     def _rms_norm(self, x: Node, name: str) -> Node:
         epsilon = _constant(self._config("attention.layer_norm_rms_epsilon"), "f")
@@ -79,15 +103,17 @@ class DecoderGraph:
         return op.add(x, _scaled(output, self._decoder.residual_scale))
 
     def _mlp(self, x: Node, name: str) -> Node:
-        gate = self._linear(x, f"{name}.ffn_gate")
-        up = self._linear(x, f"{name}.ffn_up")
+        gate, up = self._linears(x, {f"{name}.ffn_{part}": ALL_ROWS for part in ("gate", "up")})
         return self._linear(op.multiply(op.swish(gate), up), f"{name}.ffn_down")
 
-    def _project_with_rope(self, x: Node, name: str, heads: int, layer: int) -> Node:
-        size, rows = self._head_size, np.arange(heads * self._head_size)
-        if self._decoder.interleaves_rope:  # Restore the two halves of each head.
-            rows = rows.reshape(heads, -1, 2).swapaxes(1, 2).ravel()
-        x, has_norm = self._linear(x, name, rows), f"{name}_norm.weight" in self._weights
+    def _rope_rows(self, heads: int) -> Rows:
+        """Return the order of a query or key weight's rows that has each head in two halves."""
+        if not self._decoder.interleaves_rope:
+            return ALL_ROWS
+        return np.arange(heads * self._head_size).reshape(heads, -1, 2).swapaxes(1, 2).ravel()
+
+    def _norm_and_rope(self, x: Node, name: str, heads: int, layer: int) -> Node:
+        size, has_norm = self._head_size, f"{name}_norm.weight" in self._weights
         if has_norm and not self._decoder.norms_each_head:
             x = self._rms_norm(x, f"{name}_norm")
         x = op.reshape(x, _constant([0, heads, 1, size]), True)
@@ -114,14 +140,17 @@ class DecoderGraph:
         zero = _constant(0, "i")
         no_ints = _constant([], "i")
         no_floats = _constant([], "f")
-        queries = self._project_with_rope(x, f"blk.{layer}.attn_q", self._heads, layer)
+        q, k, v = (f"blk.{layer}.attn_{part}" for part in "qkv")
+        rows = {q: self._rope_rows(self._heads), k: self._rope_rows(heads), v: ALL_ROWS}
+        queries, keys, values = self._linears(x, rows)
+        queries = self._norm_and_rope(queries, q, self._heads, layer)
         if self._decoder.temperature_scale:
             queries = op.multiply(queries, self._input("query_scale", [-1, 1], ov.Type.f32))
         # The order and the empty inputs follow OpenVINO's paged_attention_transformation.
         inputs = [
             queries,
-            self._project_with_rope(x, f"blk.{layer}.attn_k", heads, layer),
-            self._linear(x, f"blk.{layer}.attn_v"),
+            self._norm_and_rope(keys, k, heads, layer),
+            values,
             self._input(f"key_cache.{layer}", [-1] * 4, ov.Type.dynamic),
             self._input(f"value_cache.{layer}", [-1] * 4, ov.Type.dynamic),
             *(self._input(name, [-1]) for name in _ATTENTION_METADATA),
@@ -134,7 +163,7 @@ class DecoderGraph:
             *(_constant(np.zeros([0] * 4), "f"), zero, no_ints, no_ints, no_ints, no_ints),
             *(_constant([], "u1"), no_ints),
         ]
-        attention = ov.op._PagedAttentionExtension([node.output(0) for node in inputs])
+        attention = ov.op._PagedAttentionExtension(list(map(_as_output, inputs)))
         for part in "kv":
             attention.get_rt_info()[f"num_{part}_heads"] = heads
             attention.get_rt_info()[f"{part}_head_size"] = size

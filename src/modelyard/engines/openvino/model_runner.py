@@ -1,6 +1,5 @@
 """The forward pass: the compiled graph and its KV cache tensors."""
 
-from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 
 from modelyard.engines.openvino.graph import DecoderGraph
 from modelyard.engines.openvino.rope import RotaryEmbedding
-from modelyard.engines.openvino.scheduler import ScheduledChunk
+from modelyard.engines.openvino.scheduler import ScheduledChunk, Sequence
 from modelyard.engines.openvino.support import TUNINGS
 from modelyard.engines.openvino.weights import GgufWeights
 
@@ -28,8 +27,11 @@ class ModelRunner:
             cache = ov.Tensor(port.element_type, [num_blocks, *block_shape])
             self._request.set_tensor(port, cache)
             self._kv_caches.append(cache.data)
+        # By the end of the first step, OpenVINO has repacked every weight for its kernels.
+        self.forward([ScheduledChunk(Sequence([0], block_table=[0]), 0, 1)])
+        self._weights.scratch.page_out()
 
-    def forward(self, batch: Sequence[ScheduledChunk]) -> list[NDArray[np.float32]]:
+    def forward(self, batch: list[ScheduledChunk]) -> list[NDArray[np.float32]]:
         """Write the batch to the KV cache, and return each chunk's last `num_logits` logits.
 
         The next call overwrites the returned arrays.

@@ -10,6 +10,7 @@ import openvino.opset13 as op
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
+from modelyard.engines.openvino.scratch import ScratchFile
 from modelyard.packaging.gguf.header import mapped, read_header
 
 Node = Any
@@ -25,41 +26,51 @@ class GgufWeights:
         self._file, self._tensors = file, {info.name: info for info in self.header.tensors}
         self._embeddings = self._raw_bytes("token_embd.weight")
         self.vocab_size = len(self._embeddings)
+        # Constants are a little larger than the file's tensors, since their scales are float32.
+        self.scratch = ScratchFile(capacity=2 * file.stat().st_size)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def type_of(self, name: str) -> Type:
+        return self._tensors[name].type
+
+    def num_rows(self, name: str) -> int:
+        return self._tensors[name].shape[1]
+
     def embed(self, ids: list[int]) -> NDArray[np.float32]:
         """Look tokens up in the memory-mapped file, so that only the rows in use take memory."""
-        return gguf.dequantize(self._embeddings[ids], self._tensors["token_embd.weight"].type)
+        return gguf.dequantize(self._embeddings[ids], self.type_of("token_embd.weight"))
 
     def vector(self, name: str) -> NDArray[np.float32]:
-        return gguf.dequantize(np.array(self._raw_bytes(name)), self._tensors[name].type).ravel()
+        return gguf.dequantize(np.array(self._raw_bytes(name)), self.type_of(name)).ravel()
 
-    def matrix(self, name: str, rows: Rows = ALL_ROWS) -> Node:
-        """Return a weight as (code - zero_point) * scale, which CPU kernels dequantize lazily."""
-        raw, info = self._raw_bytes(name)[rows], self._tensors[name]
+    def matrix(self, rows_by_name: dict[str, Rows]) -> Node:
+        """Stack weights of one type, as code * scale, which CPU kernels dequantize lazily."""
+        raw = np.concatenate([self._raw_bytes(name)[rows] for name, rows in rows_by_name.items()])
+        info = self._tensors[next(iter(rows_by_name))]
         shape = [len(raw), info.shape[0]]
         if info.type in _FLOAT_TYPES:
-            return _float32_constant(raw, _FLOAT_TYPES[info.type], shape)
+            return self._float32_constant(raw, _FLOAT_TYPES[info.type], shape)
         group_size, block_bytes = gguf.GGML_QUANT_SIZES[info.type]
         blocks = raw.reshape(len(raw), -1, block_bytes)
         scales = blocks[..., :2].copy().view(np.float16).astype(np.float32)
+        # The codes are signed, because subtracting a zero point slows the float32 kernels.
         if info.type is Type.Q8_0:
-            type, zero_point, codes = ov.Type.u8, 128, blocks[..., 2:] ^ 0x80
+            type, codes = ov.Type.i8, blocks[..., 2:]
         else:  # GGUF packs codes i and i + 16 into a byte, and OpenVINO packs i and i + 1.
             unpacked = np.concatenate([blocks[..., 2:] & 0xF, blocks[..., 2:] >> 4], axis=-1)
-            type, zero_point, codes = ov.Type.u4, 8, unpacked[..., ::2] | unpacked[..., 1::2] << 4
-        values = _float32_constant(codes, type, [*blocks.shape[:2], group_size])
-        offset = _float32_constant(np.array([zero_point], np.uint8), type, [1, 1, 1])
-        centered = op.subtract(values, offset)
-        return op.reshape(op.multiply(centered, op.constant(scales)), op.constant(shape), False)
+            type, codes = ov.Type.i4, (unpacked[..., ::2] | unpacked[..., 1::2] << 4) ^ 0x88
+        values = self._float32_constant(codes, type, [*blocks.shape[:2], group_size])
+        scaled = op.multiply(values, self._constant(scales, ov.Type.f32, list(scales.shape)))
+        return op.reshape(scaled, op.constant(shape), False)
 
     def _raw_bytes(self, name: str) -> NDArray[np.uint8]:
         return mapped(self._file, self.header, self._tensors[name])
 
+    def _constant(self, data: NDArray[Any], type: ov.Type, shape: list[int]) -> Node:
+        tensor = ov.Tensor(self.scratch.store(data), ov.Shape(shape), type)
+        return ov.op.Constant(tensor, shared_memory=True)
 
-def _float32_constant(raw: Any, type: ov.Type, shape: list[int]) -> Node:
-    tensor = ov.Tensor(type, shape)
-    tensor.data.view(np.uint8).ravel()[:] = raw.ravel()
-    return op.convert(ov.op.Constant(tensor, shared_memory=True), ov.Type.f32)
+    def _float32_constant(self, data: NDArray[Any], type: ov.Type, shape: list[int]) -> Node:
+        return op.convert(self._constant(data, type, shape), ov.Type.f32)
