@@ -301,7 +301,7 @@ def _read_layers(
     layers, feature, width = list[OutputLayer](), _EMBEDDING, None
     for kind, module in modules:
         name = module.file(CONFIG)
-        has_config = kind in ("Dense", "LayerNorm") or name in source.layout.names
+        has_config = kind in ("Dense", "LayerNorm") or (module.path and name in source.layout.names)
         config = _read_config(source, _LayerConfig, name) if has_config else _LayerConfig()
         if config.module_input_name != feature:
             raise _unsupported(source, f"has a module_input_name other than {feature} in {name}")
