@@ -53,7 +53,7 @@ def require_files(case: Case) -> None:
     """Raise if a file is missing. Call this after the setup commands, which may create them."""
     named = case.onnx, case.inputs, case.fidelity and case.fidelity.reference
     for file in (*named, *(check.file for check in (case.golden, case.accuracy) if check)):
-        if file and not Path(file).is_file():
+        if file and not Path(file).exists():  # A dataset may be a folder of images.
             raise invalid(
                 f"There is no file at {file}.", "Paths are relative to the suite's folder."
             )

@@ -1,13 +1,14 @@
 """Decodes, resizes and crops a request's images. The gateway runs this in a helper process."""
 
 import base64
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from io import BytesIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.schemas.images import (
@@ -25,17 +26,19 @@ _PIXEL_LIMIT = f"the limit of {MAX_IMAGE_PIXELS // 10**6} megapixels"
 
 def preprocess(urls: Sequence[str], steps: Preprocessing) -> list[str]:
     """Return each image's cropped RGB pixels, in base64. All headers are checked first."""
-    images = []
+    files, total_pixels = [], 0
     for index, url in enumerate(urls):
         with _naming_input(index):
-            images.append(_open(from_data_url(url)))
-    if sum(image.width * image.height for image in images) > MAX_REQUEST_PIXELS:
+            files.append(from_data_url(url))
+            # No image is kept open, since opening a WebP reserves the memory for its pixels.
+            total_pixels += math.prod(_open(files[-1]).size)
+    if total_pixels > MAX_REQUEST_PIXELS:
         message = f"The request's images have over {MAX_REQUEST_PIXELS // 10**6} megapixels in all."
         raise ModelyardError(Code.TOO_LARGE, message, "Scale them down, or send fewer at once.")
     rows = []
-    for index in range(len(images)):
-        with _naming_input(index):  # Each image's memory is freed before the next is decoded.
-            pixels = _resize_and_crop(_upright_rgb(images.pop(0)), steps).tobytes()
+    for index, data in enumerate(files):
+        with _naming_input(index):
+            pixels = _resize_and_crop(_upright_rgb(_open(data)), steps).tobytes()
         rows.append(base64.b64encode(pixels).decode())
     return rows
 
@@ -55,15 +58,17 @@ def _naming_input(index: int) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise errors of many types.
-        is_header = isinstance(error, UnidentifiedImageError)
-        cause = "its header cannot be read" if is_header else str(error).rstrip(".")
-        message = f"Input {index} is truncated or damaged: {cause:.200}."
+        message = f"Input {index} is truncated or damaged: {str(error).rstrip('.'):.200}."
         raise ModelyardError(Code.INVALID_REQUEST, message, "Save or copy it again.") from None
 
 
 def _open(data: bytes) -> Image.Image:
     """Read an image's header, and raise if it is not to be decoded."""
-    image = Image.open(BytesIO(data), formats=[image_format(data)])
+    try:
+        image = Image.open(BytesIO(data), formats=[format := image_format(data)])
+    except OSError:  # The WebP decoder fails in the same way if it cannot reserve its memory.
+        detail = f", or over {_PIXEL_LIMIT}" if format == "WEBP" else ": its header cannot be read"
+        raise BadImageError(f"is truncated or damaged{detail}", "Save or copy it again.") from None
     size = f"is {image.width:,} by {image.height:,} pixels"
     if image.width * image.height > MAX_IMAGE_PIXELS:
         raise BadImageError(f"{size}, over {_PIXEL_LIMIT}", "Scale it down.", is_too_large=True)
