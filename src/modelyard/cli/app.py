@@ -10,6 +10,7 @@ from modelyard.cli.commands import (
     batch,
     checks,
     evals,
+    export,
     inference,
     keys,
     lifecycle,
@@ -60,7 +61,7 @@ def _options(
     pass
 
 
-for _module in (release, status, lifecycle, inference, evals, checks, admin):
+for _module in (release, status, lifecycle, inference, evals, checks, export, admin):
     app.add_typer(_module.commands)
 app.add_typer(batch.commands, name="batch")
 app.add_typer(schedule.commands, name="schedule")

@@ -6,7 +6,7 @@ from typer import Typer
 from typer.core import TyperGroup
 
 HEADINGS = {
-    "Release a model": ("up", "release", "serve"),
+    "Release a model": ("up", "release", "serve", "export"),
     "Inspect releases": ("list", "show", "logs", "launch-plan"),
     "Route traffic": ("promote", "rollback", "policy"),
     "Stop and restart releases": (

@@ -10,6 +10,7 @@ from modelyard.client.arena import ArenaClient
 from modelyard.client.batches import BatchClient
 from modelyard.client.discovery import home_key, read_server_address, running_server
 from modelyard.client.evals import EvalClient
+from modelyard.client.exports import export_release
 from modelyard.client.folders import locate
 from modelyard.client.inference import InferenceClient
 from modelyard.client.regression import RegressionClient
@@ -21,6 +22,7 @@ from modelyard.core.names import Ref
 from modelyard.core.progress import Progress, ignore_progress
 from modelyard.core.settings import load_settings
 from modelyard.core.validation import merged, parse
+from modelyard.schemas.export import Export
 from modelyard.schemas.keys import Key, NewKey, SignInLink
 from modelyard.schemas.launch import LaunchPlan
 from modelyard.schemas.release import (
@@ -153,6 +155,20 @@ class Client:
         return self._call(
             LaunchPlan, "GET", f"{_route(ref)}/launch-plan", params={"target": target}
         )
+
+    def export(
+        self,
+        ref: str,
+        folder: str | os.PathLike[str],
+        *,
+        force: bool = False,
+        on_progress: Progress = ignore_progress,
+    ) -> Export:
+        """Write a release that has passed its checks to a folder, or resume doing so.
+
+        Without `force`, raise `conflict` if a file would replace one with other content.
+        """
+        return export_release(self._transport, ref, Path(folder), on_progress, force=force)
 
     def cancel(self, ref: str, *, force: bool = False) -> Release:
         return self._call(Release, "POST", f"{_route(ref)}/cancel", params={"force": force})

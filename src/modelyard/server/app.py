@@ -14,7 +14,17 @@ from modelyard.pipeline.services import Services
 from modelyard.schemas.keys import Role
 from modelyard.schemas.release import ServerInfo
 from modelyard.server.access_log import AccessLog
-from modelyard.server.api import arena, evals, home, keys, models, regression, releases, work
+from modelyard.server.api import (
+    arena,
+    evals,
+    exports,
+    home,
+    keys,
+    models,
+    regression,
+    releases,
+    work,
+)
 from modelyard.server.auth import AuthMiddleware
 from modelyard.server.cors import InferenceCorsMiddleware
 from modelyard.server.errors import handle_errors
@@ -70,7 +80,7 @@ def create_app(
     dialects = generation.build_router(), encoders.build_router()
     for router in (*dialects, moderations.router, open_inference.router):
         app.router.routes += router.routes  # `include_router` would match each request twice.
-    for module in (batches, home, releases, models, keys, arena, evals, work, regression):
+    for module in (batches, home, releases, exports, models, keys, arena, evals, work, regression):
         app.include_router(module.router)
     pages.add_to(app)
     app.add_middleware(AuthMiddleware, services=services)

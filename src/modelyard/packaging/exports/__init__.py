@@ -1,0 +1,1 @@
+"""Exporting an artifact with its release's settings, in a form that other programs run."""
