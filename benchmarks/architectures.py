@@ -34,7 +34,7 @@ from modelyard.engines.decoding.client import DecodingReplica
 from modelyard.engines.decoding.server import DecodingServer
 from modelyard.engines.transformers import probe
 from modelyard.engines.transformers.engine_core import TransformersLoop
-from modelyard.engines.transformers.loading import load_model
+from modelyard.engines.transformers.loading import first_position, load_model
 from modelyard.engines.transformers.model_runner import TransformersRunner
 from modelyard.engines.vocabulary import Vocabulary
 from modelyard.kinds import fallback
@@ -73,16 +73,19 @@ TINY |= {"bos_token_id": checkpoints.BOS, "eos_token_id": checkpoints.EOS}
 # What the sizes above leave inconsistent in a config.
 SPECIAL: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
+    "blenderbot": {"encoder_layers": 4},
     "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 500.0, "clip_qkv": 8.0}},
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "num_heads": 4},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
     "xlm": {"emb_dim": 64, "causal": True},
+    "xlstm": {"qk_dim_factor": 1.0},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -110,6 +113,8 @@ def write_tiny(model_type: str, folder: Path) -> None:
         for weight in model.parameters():  # The defaults give nearly uniform outputs.
             if weight.ndim == 2 and min(weight.shape) > 8:
                 weight.normal_(0, weight.shape[1] ** -0.5)
+        if first_position(model):  # RoBERTa gives padding no position, and never predicts it.
+            model.get_output_embeddings().bias[config.pad_token_id] = -100
         model(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False)
     model.save_pretrained(folder)
     checkpoints.write_tokenizer("bpe", folder)

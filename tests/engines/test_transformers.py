@@ -122,6 +122,36 @@ def test_sequences_that_join_and_leave_a_batch_get_the_replies_they_get_alone(
     assert max(batch_sizes) > 1 or not can_pad
 
 
+def random_model(model_type, **config):
+    sizes = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **sizes | config)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    checkpoints.make_peaked(model)
+    return model
+
+
+def test_roberta_decodes_at_the_positions_that_it_was_trained_with():
+    model = random_model("roberta", num_attention_heads=2, is_decoder=True)
+    runner, rows = TransformersRunner(model, "cpu"), []
+
+    runner.generate([[5, 6], [7, 8, 9]], 2, lambda logits: rows.append(logits[0]) or [10, 10])
+
+    assert rows[1] == pytest.approx(runner.last_logits([5, 6, 10], 1)[0], abs=1e-3)
+
+
+def test_a_model_that_mixes_up_the_rows_of_a_batch_decodes_one_sequence_at_a_time():
+    assert not TransformersRunner(random_model("rwkv"), "cpu").can_batch
+
+
+def test_the_text_model_that_is_saved_from_mllama_loads_again(tmp_path):
+    sizes = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = transformers.MllamaTextConfig(**sizes, num_attention_heads=8, pad_token_id=0)
+    transformers.MllamaForCausalLM(config).save_pretrained(tmp_path)
+
+    assert isinstance(load_model(tmp_path, torch.float32), transformers.MllamaForCausalLM)
+
+
 def test_a_model_that_reads_its_padding_is_never_padded(tiny):
     model = load_model(tiny(), torch.float32)
     model.model.register_forward_pre_hook(

@@ -161,3 +161,27 @@ async def test_more_logit_biases_than_vllm_survives_are_never_sent(limit, ignore
         await generate(limit + 1)
     assert refusal.value.is_a(Code.INVALID_REQUEST)
     assert sent == [1024]
+
+
+def test_recurrent_states_are_added_to_the_cache_and_limit_the_default_slots():
+    plain, hybrid = (plan(IN_A_CLUSTER, slots=4, state_bytes_per_slot=n) for n in (0, 10**8))
+
+    assert hybrid.cache_bytes - plain.cache_bytes == GB  # Two each, for four slots and a spare.
+    assert hybrid.gpu_bytes - plain.gpu_bytes == GB
+    assert plan(IN_A_CLUSTER, state_bytes_per_slot=10**8).slots == 32
+
+
+@pytest.mark.parametrize(
+    ("accepted", "refused", "minor"), [("bf16", "fp8", 0), ("fp8", "mxfp4", 5)]
+)
+def test_a_gpu_that_is_too_old_for_the_quant_is_refused(
+    accepted, refused, minor, installed, monkeypatch
+):
+    patch_nvml(
+        monkeypatch, [H100, H100 | {"uuid": "GPU-b2", "name": "old GPU", "capability": (7, minor)}]
+    )
+    engine, overrides = Vllm(installed), ResourceOverrides()
+
+    engine.require_quant(accepted, overrides)
+    with pytest.raises(ModelyardError, match=f"for {refused}, and the old GPU has 7.{minor}"):
+        engine.require_quant(refused, overrides)

@@ -8,13 +8,14 @@ import transformers
 
 from modelyard import ModelyardError
 from modelyard.core.errors import Code
+from modelyard.engines.transformers import probe
 from modelyard.jobs.reference.decoder import load_decoder
 from modelyard.packaging.architectures import ARCHITECTURES, architecture_of
 from modelyard.packaging.gguf.pre_tokenizers import detect_pre_tokenizer
 from modelyard.packaging.sources.view import CheckpointView
 from tests.support import checkpoints
 from tests.support.checkpoints import KINDS, edit_json, edit_weights
-from tests.support.packaged import Packaged
+from tests.support.packaged import Packaged, inspect_checkpoint
 
 CONVERTED = [name for name, (kind, *_) in KINDS.items() if kind in ARCHITECTURES]
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "phi3", "gpt2"]
@@ -181,6 +182,7 @@ def config_of(folder, **changes):
     ("name", "change"),
     [
         ("qwen3", {"attention_bias": True}),
+        ("gemma2", {"tie_word_embeddings": False}),
         ("smollm3", {"no_rope_layers": [1, 0, 1, 0]}),
         ("granite4-h", {"mamba_expand": 4}),
         ("granite4-h", {"time_step_limit": [0, 1]}),
@@ -209,6 +211,24 @@ def test_a_setting_that_llama_cpp_would_ignore_is_refused_by_name(name, change, 
 )
 def test_only_layers_with_their_own_keys_count_towards_the_kv_cache(name, keys, tiny):
     assert architecture_of(config_of(tiny(name)), name).shape().cache_bytes_per_token == 4 * keys
+
+
+@pytest.mark.parametrize(
+    ("name", "elements"),
+    [("lfm2", 2 * 64), ("qwen3.5", 3 * 160 + 6 * 16 * 16), ("granite4-h", 3 * 192 + 128 * 16)],
+)
+def test_a_hybrids_config_its_gguf_file_and_transformers_agree_on_its_memory(
+    name, elements, tiny, tmp_path
+):
+    packaged = Packaged(tiny(name), tmp_path)
+    from_config, probed = packaged.inputs.shape, probe.shape_of(config_of(tiny(name)))
+
+    from_file = inspect_checkpoint(packaged.file, tmp_path)[1].shape
+
+    assert from_config.state_bytes_per_slot == from_file.state_bytes_per_slot == 4 * elements
+    # transformers keeps one more input for each convolution.
+    assert 4 * elements < probed.state_bytes_per_slot <= 6 * elements
+    assert len({shape.cache_bytes_per_token for shape in (from_config, from_file, probed)}) == 1
 
 
 def test_gpt_oss_warns_that_its_published_yarn_is_approximated(tiny, tmp_path):

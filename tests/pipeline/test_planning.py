@@ -22,7 +22,7 @@ LLAMA_8B = architecture_of(
 ).shape()
 
 
-def fitted(memory, **keys):
+def fitted(memory, shape=LLAMA_8B, **keys):
     checkpoint = Checkpoint(origin="hub", location="a/b", form="weights", files=[])
     inputs = Inputs(
         kind="generative",
@@ -30,7 +30,7 @@ def fitted(memory, **keys):
         format="gguf",
         checkpoint=checkpoint,
         original=None,
-        shape=LLAMA_8B,
+        shape=shape,
     )
     request = launch_request(Spec(source="a/b", **keys), inputs, int(8.5 * GB))
     launch = plan_kv_cache("llamacpp", request, memory * GB)
@@ -47,6 +47,14 @@ def test_a_models_size_is_known_from_its_config():
 )
 def test_slots_give_way_first_and_then_the_context(memory, context, slots):
     assert fitted(memory) == (context, slots)
+
+
+def test_each_slots_recurrent_state_counts_against_the_memory():
+    hybrid = LLAMA_8B.model_copy(update={"state_bytes_per_slot": 2 * GB})
+
+    assert fitted(64, hybrid) == (8192, 2)
+    with pytest.raises(ModelyardError, match="KV cache and recurrent state for 32 slots"):
+        fitted(64, hybrid, slots=32)
 
 
 def test_what_the_spec_asks_for_is_kept():

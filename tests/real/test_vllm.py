@@ -3,7 +3,7 @@
 import pytest
 
 from modelyard.core import machine
-from tests.support import quantized
+from tests.support import checkpoints, quantized
 from tests.support.batches import attempts, chats, ended, submit, working
 from tests.support.servers import OFF, UNCHECKED, running
 
@@ -42,6 +42,24 @@ def test_a_quantized_checkpoint_is_verified_against_its_original(method, yard, t
     release = yard.client.release(source, engine="auto", original=str(original), checks=VERIFIED)
 
     assert (release.error, release.engine, release.artifact.quant) == (None, "vllm", method)
+    assert release.checks["fidelity"].verdict == "passed"
+    print(release.checks["fidelity"].metrics)
+
+
+@pytest.mark.parametrize("layout", [*quantized.fp8_layouts(128), "mxfp4"])
+def test_fp8_and_mxfp4_are_served_unchanged_and_verified_with_no_original(
+    layout, yard, tiny, tmp_path
+):
+    if layout == "mxfp4":
+        sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+        plain = checkpoints.write("gpt-oss", tmp_path / "plain", config=sizes)
+        source = quantized.write_mxfp4(plain, tmp_path)
+    else:
+        source, _ = quantized.write_fp8(layout, tiny("wide"), tmp_path, block=128)
+
+    release = yard.client.release(source, engine="vllm", checks=VERIFIED)
+
+    assert (release.error, release.engine) == (None, "vllm")
     assert release.checks["fidelity"].verdict == "passed"
     print(release.checks["fidelity"].metrics)
 

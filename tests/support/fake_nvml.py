@@ -9,9 +9,9 @@ import pynvml
 class FakeNvml:
     """Implements NVML's C functions, which fill in their arguments and return a status.
 
-    Each GPU is a dict with a `uuid` and a `name`, and optionally `total_mib`, `free_mib` and
-    `processes` (MiB by pid). One without `total_mib` does not support memory queries. One with
-    `mig`, a list of such dicts with None for an empty slot, is in MIG mode.
+    Each GPU is a dict with a `uuid` and a `name`, and optionally `total_mib`, `free_mib`,
+    `capability` and `processes` (MiB by pid). One without `total_mib` does not support memory
+    queries. One with `mig`, a list of such dicts with None for an empty slot, is in MIG mode.
     """
 
     def __init__(self, gpus, init_status=0):
@@ -55,6 +55,11 @@ class FakeNvml:
 
     def nvmlDeviceGetName(self, handle, buffer, size):
         return _fill(buffer, value=handle.gpu["name"].encode())
+
+    def nvmlDeviceGetCudaComputeCapability(self, handle, major, minor):
+        if not (capability := handle.gpu.get("capability")):
+            return pynvml.NVML_ERROR_NOT_SUPPORTED
+        return _fill(major._obj, value=capability[0]) or _fill(minor._obj, value=capability[1])
 
     def nvmlDeviceGetMemoryInfo(self, handle, memory):
         if not (total := handle.gpu.get("total_mib")):

@@ -72,6 +72,7 @@ class Gpu(NamedTuple):
     uuid: str
     name: str
     bytes: int  # This is 0 if the GPU does not report its memory.
+    compute_capability: tuple[int, int] | None = None
 
     @property
     def is_mig_instance(self) -> bool:
@@ -135,12 +136,15 @@ def _list_gpus(devices: list[Any]) -> Iterator[tuple[Gpu, tuple[int, str]]]:
             physical = index, pynvml.nvmlDeviceGetUUID(device)
             if (instances := mig_instances(device)) == []:
                 logger.warning("GPU %d is not used: it is in MIG mode, with no instances.", index)
+            capability = None
+            with suppress(pynvml.NVMLError):
+                capability = pynvml.nvmlDeviceGetCudaComputeCapability(device)
             for each in [device] if instances is None else instances:
                 size = 0
                 with suppress(pynvml.NVMLError_NotSupported, pynvml.NVMLError_NoPermission):
                     size = pynvml.nvmlDeviceGetMemoryInfo(each).total
                 uuid, name = pynvml.nvmlDeviceGetUUID(each), pynvml.nvmlDeviceGetName(each)
-                yield Gpu(uuid, name, size), physical
+                yield Gpu(uuid, name, size, capability), physical
         except pynvml.NVMLError as error:
             logger.warning("GPU %d is not used, because it does not respond: %s.", index, error)
 

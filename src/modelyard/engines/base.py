@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Protocol
 from modelyard.core.settings import Settings
 from modelyard.engines.connection import ReplicaConnection
 from modelyard.engines.planning import LaunchRequest, plan_kv_cache
+from modelyard.packaging.gguf.header import Header
 from modelyard.schemas.generation import Delta, Options, Token
 from modelyard.schemas.launch import Command, Launch, Opener, ResourceOverrides
 from modelyard.targets import environment_of
@@ -99,6 +100,12 @@ class Engine(ABC):
     def is_preferred(self, overrides: ResourceOverrides) -> bool:
         """Return whether a checkpoint should be packaged for this engine without being asked."""
         return False
+
+    def require_gguf(self, header: Header) -> None:  # noqa: B027
+        """Raise if the engine cannot run the GGUF model that has, or will have, this header."""
+
+    def require_quant(self, quant: str, overrides: ResourceOverrides) -> None:  # noqa: B027
+        """Raise if the engine cannot run weights in this quantization here."""
 
     def plan(self, request: LaunchRequest) -> Launch:
         """Size a replica before its weights exist. Raise if it cannot fit."""

@@ -17,6 +17,7 @@ from modelyard.engines.llamacpp_devices import offload
 from modelyard.engines.llamacpp_probe import llama_server_probe
 from modelyard.engines.llamacpp_schemas import enforce_schema
 from modelyard.engines.penalties import effective_logit_bias
+from modelyard.engines.planning import LaunchRequest
 from modelyard.schemas.generation import Delta, Finish, Options, Sampling, Token, collect_replies
 from modelyard.schemas.launch import Command, Launch, ResourceOverrides
 
@@ -25,6 +26,8 @@ from modelyard.schemas.launch import Command, Launch, ResourceOverrides
 _FIXED_FLAGS = (
     "--no-webui --offline --fit off --cache-ram 0 --swa-full --no-jinja --chat-template chatml"
 )
+# For prefix caching, each slot of a hybrid keeps this many copies of its recurrent state in RAM.
+_STATE_CHECKPOINTS = 4  # The default is 32.
 # An empty output parser. With the default one, some builds fail a reply that is not valid UTF-8.
 _NO_PARSER = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
 _WHOLE_VOCABULARY = 1_000_000  # llama.cpp lowers this to the model's own size.
@@ -53,6 +56,9 @@ class LlamaCpp(Engine):
     def is_pinned(self) -> bool:
         return bool(self.settings.llama_server)
 
+    def plan(self, request: LaunchRequest) -> Launch:
+        return super().plan(request.with_state_copies(1 + _STATE_CHECKPOINTS))
+
     def place(self, planned: Launch, overrides: ResourceOverrides) -> Launch:
         if overrides.gpus == 0:
             return planned
@@ -67,6 +73,7 @@ class LlamaCpp(Engine):
             "--port": "{port}",
             "--ctx-size": launch.context * launch.slots,
             "--parallel": launch.slots,
+            "--ctx-checkpoints": _STATE_CHECKPOINTS,
             "--threads": self.environment.cores,
             "--n-gpu-layers": 999 if launch.device else 0,
         }

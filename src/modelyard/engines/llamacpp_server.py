@@ -21,6 +21,7 @@ def main() -> None:
         parser.add_argument(flag, required=True)
     for flag in ("--port", "--ctx-size", "--parallel", "--threads", "--n-gpu-layers"):
         parser.add_argument(flag, type=int, required=True)
+    parser.add_argument("--ctx-checkpoints", type=int, required=True)
     args = parser.parse_args()
 
     params = xllamacpp.CommonParams()
@@ -30,6 +31,7 @@ def main() -> None:
     params.n_ctx, params.n_parallel, params.kv_unified = args.ctx_size, args.parallel, False
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = args.threads
     params.n_gpu_layers = args.n_gpu_layers
+    params.n_ctx_checkpoints = args.ctx_checkpoints
     params.n_threads_http = 2 * args.parallel + 4  # Spare threads keep /health responsive.
     params.ui, params.offline, params.fit_params = False, True, False
     params.cache_ram_mib, params.swa_full = 0, True

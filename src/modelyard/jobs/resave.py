@@ -19,7 +19,7 @@ from modelyard.schemas.layout import CONFIG
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 _WARNING = (
     "It is not converted, so it has no quantization below 16 bits. On the transformers engine it "
-    "has no prefix caching, and is several times slower than a converted model."
+    "has no prefix caching, and a running batch is prefilled again when a request joins it."
 )
 
 

@@ -22,7 +22,7 @@ _TORCH_BYTES = 2_000_000_000
 
 def memory_to_load(*checkpoints: Checkpoint) -> int:
     """Estimate the memory of a job that imports torch and loads these checkpoints."""
-    return _TORCH_BYTES + _file_bytes(*checkpoints)
+    return _TORCH_BYTES + sum(part.loaded_bytes for each in checkpoints for part in each.parts)
 
 
 def _file_bytes(*checkpoints: Checkpoint) -> int:
@@ -98,8 +98,9 @@ class PackageJob(JobSpec[Contents]):
 
     @property
     def memory_bytes(self) -> int:
-        """Packaging streams the weights, so its memory does not grow with the checkpoint."""
-        return memory_to_load()
+        """Converters stream the weights, but transformers loads them whole."""
+        is_loaded = self.inputs.format == "transformers"
+        return memory_to_load(self.inputs.checkpoint) if is_loaded else memory_to_load()
 
     @property
     def disk_bytes(self) -> int:
@@ -107,7 +108,8 @@ class PackageJob(JobSpec[Contents]):
         source = _file_bytes(inputs.checkpoint)
         if inputs.ready_made:  # The files are copied, and the original may give the tokenizer.
             return 2 * source + (_file_bytes(inputs.original) if inputs.original else 0)
-        unquantized_copy = source if format.needs_quantizer(self.quant) else 0
+        needs_copy = format.needs_quantizer(self.quant)
+        unquantized_copy = inputs.checkpoint.parts[0].loaded_bytes if needs_copy else 0
         return source + unquantized_copy + format.estimate_bytes(inputs.shape, self.quant)
 
 

@@ -28,7 +28,7 @@ class EncoderKind(ModelKind):
     spec_keys = (*COMMON_KEYS, *CHECKPOINT_KEYS)
 
     def recognizes(self, submitted: SubmittedSource) -> bool:
-        if submitted.form not in ("weights", "adapter") or submitted.prequantized:
+        if submitted.form not in ("weights", "adapter"):
             return False
         return encoders.read_encoding(submitted.model.full_weights) is not None
 
@@ -40,6 +40,10 @@ class EncoderKind(ModelKind):
                 f"{source.location} is an adapter for an encoder, which Modelyard cannot merge.",
                 "Merge it with peft's merge_and_unload, and release the folder that you save.",
             )
+        if method := submitted.prequantized:
+            message = f"{source.location} is an encoder that is already quantized, with {method}."
+            hint = "Release the 16-bit model that it was made from."
+            raise ModelyardError(Code.UNSUPPORTED, message, hint)
         encoding = encoders.read_encoding(source)
         assert encoding
         if encoding.chat:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from functools import lru_cache
@@ -10,24 +9,17 @@ from functools import lru_cache
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.telemetry import NO_TELEMETRY
 from modelyard.packaging.config import without_code_references
+from modelyard.packaging.dequantize import without_quantization
 from modelyard.packaging.sources.base import Source
 from modelyard.schemas.checkpoint import Shape
 from modelyard.schemas.layout import CONFIG
 
 _PROBE, _PROBE_SECONDS = "modelyard.engines.transformers.probe", 120
-_GENERATIVE_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 def shape_in_transformers(source: Source) -> Shape:
     """Return the model's sizes, or raise if transformers cannot generate text with it."""
-    config = source.read_json(CONFIG)
-    saved_as = str(next(iter(config.get("architectures") or []), ""))
-    if re.search("For[A-Z]", saved_as) and not saved_as.endswith(_GENERATIVE_SUFFIXES):
-        raise ModelyardError(
-            Code.UNSUPPORTED,
-            f"{source.location} is a {saved_as:.100}, which does not generate text.",
-            "Release a causal language model, or a model with a classification head.",
-        )
+    config = without_quantization(source.read_json(CONFIG))
     return run_probe(json.dumps(without_code_references(config)))
 
 

@@ -7,7 +7,8 @@ from functools import partial
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.settings import Settings
 from modelyard.engines.planning import LaunchRequest
-from modelyard.engines.registry import engines_for, select_format
+from modelyard.engines.registry import ENGINES, engines_for, select_format
+from modelyard.engines.transformers import Transformers
 from modelyard.jobs.specs import PackageJob
 from modelyard.kinds.base import (
     CHECKPOINT_KEYS,
@@ -18,11 +19,15 @@ from modelyard.kinds.base import (
 )
 from modelyard.kinds.fallback import shape_in_transformers
 from modelyard.packaging.formats import FORMATS
+from modelyard.packaging.gguf.header import Header
+from modelyard.packaging.gguf.preview import preview_header
 from modelyard.packaging.gguf.requantize import find_quantizer
 from modelyard.packaging.inspection import SubmittedSource
+from modelyard.packaging.model_classes import require_generative
 from modelyard.schemas.checkpoint import Inputs, Shape
 from modelyard.schemas.launch import AUTO_ENGINE, Launch
-from modelyard.schemas.quant import AUTO
+from modelyard.schemas.layout import CONFIG
+from modelyard.schemas.quant import AUTO, DEQUANTIZABLE
 from modelyard.schemas.spec import MIN_CONTEXT, Spec, without_swept_keys
 from modelyard.serving.engine_endpoint import EngineEndpoint
 from modelyard.serving.replica_manager import ReplicaManager
@@ -46,24 +51,41 @@ class GenerativeKind(ModelKind):
         if submitted.form == "gguf":
             shape, quant = submitted.inspect_gguf()
             format = select_format(["gguf"], spec.engine, overrides_of(spec), settings)
-        elif submitted.prequantized:
-            shape, quant = submitted.inspect_prequantized(), submitted.prequantized
-            format = select_format(["safetensors"], spec.engine, overrides_of(spec), settings)
         else:
-            shape, format = self._inspect_weights(submitted, settings)
+            weights = submitted.model.full_weights
+            require_generative(weights.read_json(CONFIG), weights.location)
+            if self._is_served_unchanged(submitted, settings):
+                shape, quant = _prequantized_shape(submitted), submitted.prequantized
+                format = select_format(["safetensors"], spec.engine, overrides_of(spec), settings)
+            else:
+                shape, format = self._inspect_weights(submitted, settings)
+        if format == "gguf" and spec.engine != AUTO_ENGINE:
+            ENGINES[spec.engine](settings).require_gguf(_gguf_header(submitted))
         if FORMATS[format].loads_in_transformers:  # Its engines apply every sliding window.
             shape = shape.with_window_applied()
         # This is last, because hashing a folder takes the longest.
         checkpoint = submitted.pin()
+        loads_in_transformers = not quant or checkpoint.quant in DEQUANTIZABLE
         return Inputs(
             kind=self.name,
             task="chat",
             format=format,
             checkpoint=checkpoint,
-            original=submitted.pin_original() or (None if quant else checkpoint),
+            original=submitted.pin_original() or (checkpoint if loads_in_transformers else None),
             shape=shape,
             ready_made=quant,
         )
+
+    def _is_served_unchanged(self, submitted: SubmittedSource, settings: Settings) -> bool:
+        """Return whether a quantized checkpoint goes to vLLM as it is, or else is dequantized."""
+        spec, method = submitted.spec, submitted.prequantized
+        if not method or method not in DEQUANTIZABLE:
+            return bool(method)
+        if spec.quant not in (None, AUTO, method) or spec.engine == Transformers.name:
+            return False
+        formats, overrides = list(self.converted_formats), overrides_of(spec)
+        chosen = select_format(formats, spec.engine, overrides, settings)
+        return FORMATS[chosen].adopts_prequantized or spec.quant == "fp8"  # GGUF has no fp8.
 
     def _inspect_weights(self, submitted: SubmittedSource, settings: Settings) -> tuple[Shape, str]:
         """Return the shape and the format. Fall back to transformers if no converter takes it."""
@@ -114,3 +136,20 @@ class GenerativeKind(ModelKind):
         await asyncio.to_thread(endpoint.prompter.validate)
         find_reward = partial(router.dependency, task="rerank") if router else None
         return replace(endpoint, find_reward=find_reward)
+
+
+def _prequantized_shape(submitted: SubmittedSource) -> Shape:
+    """vLLM needs no converter, so transformers gives the sizes of any other architecture."""
+    submitted.require_servable_unchanged()
+    try:
+        return submitted.decoder_shape()
+    except ModelyardError as error:
+        if not error.is_a(Code.UNSUPPORTED):
+            raise
+    return shape_in_transformers(submitted.source)
+
+
+def _gguf_header(submitted: SubmittedSource) -> Header:
+    if submitted.form == "gguf":
+        return submitted.gguf_headers[0]
+    return preview_header(submitted.architecture())

@@ -23,6 +23,7 @@ class Adapter(BaseModel, frozen=True):
     lora_alpha: float = 8
     use_rslora: bool = False
     alpha_pattern: dict[str, float] | None = None
+    target_parameters: list[str] | None = None
     trainable_token_indices: list[int] | dict[str, list[int]] | None = None
 
     @classmethod

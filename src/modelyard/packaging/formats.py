@@ -2,6 +2,8 @@
 
 from typing import ClassVar
 
+from modelyard.core.errors import Code, ModelyardError
+from modelyard.packaging.gguf.quantize import KEEP_MXFP4
 from modelyard.schemas.artifact import Contents
 from modelyard.schemas.checkpoint import Shape
 from modelyard.schemas.quant import ENCODER_QUANTS, QUANTS
@@ -16,6 +18,7 @@ class ArtifactFormat:
     # Added to an artifact's cache key, where another format has a quantization of the same name.
     cache_key: ClassVar[tuple[str, ...]] = ()
     loads_in_transformers: ClassVar[bool] = False
+    adopts_prequantized: ClassVar[bool] = False  # Whether it takes a quantized checkpoint as it is.
 
     def estimate_bytes(self, shape: Shape, quant: str) -> int:
         """Estimate the size of the packaged weights."""
@@ -24,6 +27,9 @@ class ArtifactFormat:
     def needs_quantizer(self, quant: str) -> bool:
         """Return whether packaging needs the `llama-quantize` program."""
         return False
+
+    def require_writable(self, shape: Shape, quant: str) -> None:
+        """Raise if this model cannot be written in one of the format's own quantizations."""
 
 
 class Gguf(ArtifactFormat):
@@ -39,7 +45,9 @@ class Gguf(ArtifactFormat):
             bits = kind.fallback_bits or bits
         elif kind.external:
             embedding_bits = QUANTS["q6_k"].bits if shape.tied else bits
-        return _decoder_bytes(shape, bits, embedding_bits)
+        kept = shape.mxfp4_parameters if quant in KEEP_MXFP4 else 0
+        saved = int(kept * (bits - QUANTS["mxfp4"].bits) / 8)
+        return _decoder_bytes(shape, bits, embedding_bits) - saved
 
     def needs_quantizer(self, quant: str) -> bool:
         return QUANTS[quant].external
@@ -50,10 +58,19 @@ class Safetensors(ArtifactFormat):
     quants = auto_quants = ("fp8", "bf16")
     default_quant = "bf16"
     cache_key = ("safetensors",)
+    adopts_prequantized = True
     loads_in_transformers = True
 
     def estimate_bytes(self, shape: Shape, quant: str) -> int:
         return _decoder_bytes(shape, QUANTS[quant].bits, embedding_bits=16)
+
+    def require_writable(self, shape: Shape, quant: str) -> None:
+        if quant == "fp8" and not shape.supports_fp8:
+            raise ModelyardError(
+                Code.UNSUPPORTED,
+                "fp8 is written only for models whose layers are plain Linear attention and MLPs.",
+                "Use --quant bf16, or release a checkpoint that is already fp8.",
+            )
 
 
 class Pretrained(ArtifactFormat):

@@ -11,14 +11,17 @@ from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.text import refuse_lfs_pointer
 from modelyard.packaging import safetensors
 from modelyard.packaging.adapter import Adapter, no_effect_error
-from modelyard.packaging.architectures import architecture_of, quantized_with
+from modelyard.packaging.architectures import architecture_of
+from modelyard.packaging.architectures.base import Architecture
+from modelyard.packaging.dequantize import quantized_with
 from modelyard.packaging.gguf import prebuilt
-from modelyard.packaging.gguf.header import read_header
+from modelyard.packaging.gguf.header import Header, read_header
+from modelyard.packaging.model_classes import require_text_model
 from modelyard.packaging.sources import Sources
 from modelyard.packaging.sources.base import Source
 from modelyard.schemas.checkpoint import Checkpoint, Form, Shape
 from modelyard.schemas.layout import ADAPTER_CONFIG, CONFIG, has_tokenizer, is_pickled, is_weights
-from modelyard.schemas.quant import PREQUANTIZED
+from modelyard.schemas.quant import DEQUANTIZABLE, PREQUANTIZED
 from modelyard.schemas.spec import Spec
 
 
@@ -31,7 +34,7 @@ class SourceWithBase(NamedTuple):
         return self.base or self.source
 
     def pin(self) -> Checkpoint:
-        return self.source.pin(self.base.pin() if self.base else None)
+        return _pin(self.source, _pin(self.base, None) if self.base else None)
 
 
 class SubmittedSource:
@@ -50,8 +53,8 @@ class SubmittedSource:
 
     @cached_property
     def prequantized(self) -> str | None:
-        """The method of a quantized checkpoint that is released unchanged, such as awq."""
-        method = quantized_with(self.source.read_json(CONFIG)) if self.form == "weights" else None
+        """The method of a quantized checkpoint that vLLM can serve unchanged, such as awq."""
+        method = _quant_of(self.source)
         return method if method in PREQUANTIZED else None
 
     @cached_property
@@ -62,7 +65,7 @@ class SubmittedSource:
         if self.spec.base and not (is_adapter or (original and original.base)):
             message = f"{self.spec.source} is not an adapter, so it has no base."
             raise ModelyardError(Code.INVALID_SPEC, message, "Drop --base.")
-        if self.form == "gguf" or self.prequantized:
+        if self.form == "gguf" or self.prequantized not in (None, *DEQUANTIZABLE):
             return SourceWithBase(self.source, None)
         return self._with_base(self.source)
 
@@ -85,15 +88,28 @@ class SubmittedSource:
     def pin_original(self) -> Checkpoint | None:
         return self.original.pin() if self.original else None
 
+    def architecture(self) -> Architecture:
+        return _architecture(self.model.full_weights)
+
     def decoder_shape(self) -> Shape:
-        return _decoder_shape(self.model.full_weights)
+        architecture = self.architecture()
+        if _quant_of(self.model.full_weights) != "mxfp4" or self._adapts_experts():
+            return architecture.shape()
+        kept = {"mxfp4_parameters": architecture.expert_parameters()}
+        return architecture.shape().model_copy(update=kept)
+
+    @cached_property
+    def gguf_headers(self) -> list[Header]:
+        """The header of each part of a GGUF file."""
+        headers = []
+        for name in self.source.layout.names:
+            with self.source.open(name) as stream:
+                headers.append(read_header(stream, name))
+        return headers
 
     def inspect_gguf(self) -> tuple[Shape, str]:
         """Return the shape and the quantization of a GGUF file."""
-        source, headers = self.model.source, []
-        for name in source.layout.names:
-            with source.open(name) as stream:
-                headers.append(read_header(stream, name))
+        source, headers = self.model.source, self.gguf_headers
         shape = prebuilt.shape_of(headers, source.location)
         quant = prebuilt.quant_of(headers[0])
         if self.spec.quant not in (None, quant):
@@ -104,9 +120,10 @@ class SubmittedSource:
         prebuilt.require_known_tokenizer(headers[0])
         return shape, quant
 
-    def inspect_prequantized(self) -> Shape:
+    def require_servable_unchanged(self) -> None:
+        """Raise unless a quantized checkpoint can be given to vLLM as it is."""
         source = self.model.source
-        if self.spec.quant:
+        if self.spec.quant not in (None, self.prequantized):
             raise self._cannot_requantize(
                 f"{source.location} is already quantized, with {self.prequantized}, "
                 "and is released unchanged."
@@ -115,7 +132,12 @@ class SubmittedSource:
             message = f"The weights of {source.location} are pickles, which vLLM is never given."
             raise ModelyardError(Code.UNSUPPORTED, message, "Save them as safetensors.")
         _require_valid_files(self.model)
-        return _decoder_shape(source)
+
+    def _adapts_experts(self) -> bool:
+        if not self.model.base:
+            return False
+        config = self.source.read_json(ADAPTER_CONFIG)
+        return bool(Adapter.parse(config, self.source.location).target_parameters)
 
     def _cannot_requantize(self, why: str) -> ModelyardError:
         hint = f"Drop --quant, or release its source checkpoint as {self.spec.quant}."
@@ -124,7 +146,7 @@ class SubmittedSource:
     def _with_base(self, source: Source) -> SourceWithBase:
         base = self._find_base(source) if source.layout.form == "adapter" else None
         model = SourceWithBase(source, base)
-        if method := quantized_with(model.full_weights.read_json(CONFIG)):
+        if (method := _quant_of(model.full_weights)) not in (None, *DEQUANTIZABLE):
             name = f"The base {base.location}" if base else source.location
             hint = "Name the 16-bit model that it was made from"
             raise ModelyardError(
@@ -157,14 +179,23 @@ class SubmittedSource:
         return base
 
 
-def _decoder_shape(source: Source) -> Shape:
-    return architecture_of(source.read_json(CONFIG), source.location).shape()
+def _quant_of(source: Source) -> str | None:
+    return quantized_with(source.read_json(CONFIG)) if source.layout.form == "weights" else None
+
+
+def _pin(source: Source, base: Checkpoint | None) -> Checkpoint:
+    quant = _quant_of(source)
+    return source.pin(base).model_copy(update={"quant": quant if quant in DEQUANTIZABLE else None})
+
+
+def _architecture(source: Source) -> Architecture:
+    return architecture_of(source.read_json(CONFIG), source.location)
 
 
 def _limit_context(shape: Shape, original: Source) -> Shape:
     """Apply the original's limit, since a GGUF file may have lost its sliding window."""
     with suppress(ModelyardError):  # Its architecture may be one that is not converted.
-        own = _decoder_shape(original)
+        own = _architecture(original).shape()
         if own.context_note and own.max_context < shape.max_context:
             limits = own.model_dump(include={"max_context", "usual_context", "context_note"})
             return shape.model_copy(update=limits)
@@ -173,7 +204,9 @@ def _limit_context(shape: Shape, original: Source) -> Shape:
 
 def _require_valid_files(model: SourceWithBase) -> None:
     parts = {model.source, model.full_weights}
-    if not any(has_tokenizer(part.layout.names) for part in parts):
+    weights, can_tokenize = model.full_weights, any(has_tokenizer(p.layout.names) for p in parts)
+    require_text_model(weights.read_json(CONFIG), weights.location, has_tokenizer=can_tokenize)
+    if not can_tokenize:
         raise ModelyardError(
             Code.INVALID_CHECKPOINT,
             f"{model.source.location} has no tokenizer.",

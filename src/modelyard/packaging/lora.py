@@ -11,7 +11,7 @@ from modelyard.core.errors import Code, ModelyardError
 from modelyard.packaging.adapter import MERGE_HINT, Adapter, no_effect_error
 from modelyard.packaging.architectures.base import LM_HEAD, Architecture
 from modelyard.packaging.experts import STACKED, stack_experts
-from modelyard.packaging.tensor import Floats, LazyTensor, transposed
+from modelyard.packaging.tensor import MXFP4, Floats, LazyTensor, transposed
 
 _LORA_TENSOR = re.compile(r"(.+)\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector)(?:\.weight)?")
 _TRAINED_TOKENS = ".token_adapter.trainable_tokens_delta"
@@ -125,7 +125,8 @@ def _apply_to_experts(
         change = (ups * scale) @ downs
         return weight.read(start, stop) + (change.swapaxes(1, 2) if is_transposed else change)
 
-    return {name: replace(weight, read=read)}
+    dtype = "BF16" if weight.dtype == MXFP4 else weight.dtype  # The sum no longer fits MXFP4.
+    return {name: replace(weight, dtype=dtype, read=read)}
 
 
 @lru_cache(maxsize=2)

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from ml_dtypes import float8_e4m3fn
 
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.text import refuse_lfs_pointer
-from modelyard.packaging.tensor import Floats, LazyTensor
+from modelyard.packaging.tensor import FP8, Floats, LazyTensor
 
-_NUMPY_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_NUMPY_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", FP8: "u1", "U8": "u1"}
+_FP8_VALUES = np.arange(256, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -86,6 +88,8 @@ def _read_rows(file: Path, name: str, entry: TensorLocation, start: int, stop: i
     values = np.fromfile(file, dtype, count=(stop - start) * row_size, offset=offset)
     if entry.dtype == "BF16":  # the upper half of a float32
         values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+    elif entry.dtype == FP8:
+        values = _FP8_VALUES.take(values)
     return values.astype(np.float32, copy=False).reshape(stop - start, *entry.shape[1:])
 
 

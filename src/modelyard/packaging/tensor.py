@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 
+FP8 = "F8_E4M3"  # the dtype of float8 values that have not been scaled yet
+MXFP4 = "MXFP4"  # the dtype of dequantized values that MXFP4 holds exactly
+
 # Small enough to stay in a core's CPU cache across the passes that quantization makes.
 _BLOCK_ELEMENTS = 1 << 18
 
@@ -16,7 +19,7 @@ _BLOCK_ELEMENTS = 1 << 18
 @dataclass(frozen=True)
 class LazyTensor:
     shape: tuple[int, ...]
-    dtype: str  # the stored dtype: F32, F16 or BF16
+    dtype: str  # the stored dtype, such as F32, F16 or BF16
     read: Callable[[int, int], Floats]  # returns rows[start:stop] as float32
     row_alignment: int = 1  # reads must be aligned to this many rows
 
@@ -25,7 +28,7 @@ class LazyTensor:
         return math.prod(self.shape)
 
     def read_all(self) -> Floats:
-        return self.read(0, self.shape[0])
+        return self.read(0, self.shape[0] if self.shape else 1)
 
     def blocks(self) -> Iterator[tuple[int, int]]:
         """Yield the (start, stop) row range of each block."""

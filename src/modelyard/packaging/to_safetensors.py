@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.client.folders import read_json
-from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.files import copy
 from modelyard.core.progress import Meter, Progress
 from modelyard.packaging.architectures.base import LM_HEAD
 from modelyard.packaging.architectures.multimodal import text_config_of
 from modelyard.packaging.config import without_code_references
+from modelyard.packaging.dequantize import without_quantization
 from modelyard.packaging.experts import unstack_experts
+from modelyard.packaging.formats import FORMATS
 from modelyard.packaging.safetensors_writer import SafetensorsEntry, write_safetensors
 from modelyard.packaging.sources.view import CheckpointView
 from modelyard.packaging.tokenizer import load_prompting, load_tokenizer, save_prompting
@@ -44,9 +45,7 @@ def convert(view: CheckpointView, quant: str, folder: Path, progress: Progress) 
     tensors = {architecture.stored_name(w.source): tensor for w, tensor in weights.tensors.items()}
     if architecture.stores_each_expert:
         tensors = unstack_experts(tensors)
-    if quant == "fp8" and not architecture.supports_fp8:
-        message = "fp8 is written only for models whose layers are plain Linear attention and MLPs."
-        raise ModelyardError(Code.UNSUPPORTED, message, "Use --quant bf16.")
+    FORMATS["safetensors"].require_writable(architecture.shape(), quant)
     entries = [
         SafetensorsEntry(
             name if name == LM_HEAD else f"{architecture.prefix}.{name}",
@@ -56,7 +55,7 @@ def convert(view: CheckpointView, quant: str, folder: Path, progress: Progress) 
         for name, tensor in tensors.items()
     ]
     write_safetensors(folder / _WEIGHTS_FILE, entries, progress)
-    config = text_config_of(config) | {
+    config = text_config_of(without_quantization(config)) | {
         "architectures": [architecture.class_name],
         "vocab_size": architecture.vocab_size,
         "tie_word_embeddings": LM_HEAD not in tensors,

@@ -11,10 +11,11 @@ from modelyard.packaging.adapter import Adapter
 from modelyard.packaging.architectures import architecture_of
 from modelyard.packaging.architectures.base import LM_HEAD, WeightMapping, unsupported
 from modelyard.packaging.architectures.multimodal import tower_of
+from modelyard.packaging.dequantize import dequantize
 from modelyard.packaging.experts import stack_experts
-from modelyard.packaging.safetensors import open_safetensors
+from modelyard.packaging.safetensors import non_float_error, open_safetensors
 from modelyard.packaging.sources.view import CheckpointView
-from modelyard.packaging.tensor import LazyTensor
+from modelyard.packaging.tensor import MXFP4, LazyTensor
 from modelyard.schemas.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, is_pickled
 
 _WRAPPERS = re.compile(r"^((module|base_model|language_model|model|transformer)\.)+")
@@ -23,7 +24,9 @@ _LAYER_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wra
 
 
 def open_weights(folder: Path) -> dict[str, LazyTensor]:
-    return {strip_wrappers(name): tensor for name, tensor in _open_as_stored(folder).items()}
+    """Return the tensors by name. fp8 and MXFP4 ones are dequantized as they are read."""
+    tensors = {strip_wrappers(name): tensor for name, tensor in _open_as_stored(folder).items()}
+    return dequantize(tensors, read_json(folder / CONFIG) if (folder / CONFIG).exists() else {})
 
 
 def is_saved_from_multimodal(folder: Path) -> bool:
@@ -103,7 +106,7 @@ class CheckedWeights:
     @property
     def lossless_quant(self) -> str:
         """Return the most common stored dtype, as a quantization name."""
-        dtypes = Counter(tensor.dtype for tensor in self.tensors.values())
+        dtypes = Counter(tensor.dtype for tensor in self.tensors.values() if tensor.dtype != MXFP4)
         return dtypes.most_common(1)[0][0].lower()
 
 
@@ -116,4 +119,6 @@ def _require_tensor(weight: WeightMapping, tensors: dict[str, LazyTensor]) -> La
             f"The tensor {weight.source} {found}, but {CONFIG} requires the shape {weight.shape}.",
             "Check that the config and the weights belong to the same model and are complete.",
         )
+    if tensor.dtype == "U8":  # Bytes can be read, but only as scales or packed blocks.
+        raise non_float_error(weight.source, tensor.dtype)
     return tensor

@@ -13,6 +13,7 @@ from modelyard.core.text import format_bytes
 from modelyard.engines.planning import LaunchRequest
 from modelyard.engines.registry import default_engine
 from modelyard.kinds import kind_of
+from modelyard.kinds.base import overrides_of
 from modelyard.packaging import PACKAGER_VERSION
 from modelyard.packaging.formats import FORMATS
 from modelyard.packaging.gguf.requantize import find_quantizer, missing_quantizer
@@ -47,6 +48,7 @@ def plan_candidates(
             partial(result_cache.get, name=MANIFEST_CACHE, key=key, model=Manifest)
         )
         try:
+            _require_quant(spec, inputs, quant, replica_manager.settings)
             stored = cached if cached and store.manifest(cached.digest) else None
             _require_memory(database, replica_manager, spec, inputs, stored or candidate.bytes)
             if not stored:
@@ -120,6 +122,12 @@ def launch_request(spec: Spec, inputs: Inputs, artifact: Manifest | int) -> Laun
     return replace(request, artifact=artifact.digest, weights=artifact.weights)
 
 
+def _require_quant(spec: Spec, inputs: Inputs, quant: str, settings: Settings) -> None:
+    if not inputs.ready_made:
+        FORMATS[inputs.format].require_writable(inputs.shape, quant)
+    default_engine(inputs.format, spec.engine, settings).require_quant(quant, overrides_of(spec))
+
+
 def _require_memory(
     database: Database,
     replica_manager: ReplicaManager,
@@ -156,7 +164,7 @@ def _require_quantizer(inputs: Inputs, quant: str, settings: Settings) -> None:
 def _require_disk(inputs: Inputs, quant: str, store: ArtifactStore) -> None:
     packaging = artifact_bytes(inputs, quant)
     if _needs_quantizer(inputs, quant):  # A K-quant is made from a temporary unquantized copy.
-        packaging += sum(file.bytes for file in inputs.checkpoint.parts[0].files)
+        packaging += inputs.checkpoint.parts[0].loaded_bytes
     needs = {cache_folder(): sum(map(bytes_to_download, inputs.parts)), store.root: packaging}
     disks = {folder: machine.free_disk(folder) for folder in needs}
     for folder, (device, free) in disks.items():

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from modelyard.core.digest import digest_of
 from modelyard.schemas.encoding import Encoding
+from modelyard.schemas.quant import QUANTS
 from modelyard.schemas.tasks import Task
 
 Form = Literal["weights", "adapter", "gguf", "onnx", "flow", "outside"]
@@ -42,11 +43,18 @@ class Checkpoint(BaseModel, frozen=True):
     base: "Checkpoint | None" = None
     license: str = ""  # As its model card names it, if it has one.
     warning: str = ""  # Why this may not be the checkpoint that was meant.
+    quant: str | None = None  # Set if its weights are dequantized when they are loaded.
 
     @property
     def content(self) -> str:
         """A digest that is equal for checkpoints with the same bytes, whatever their origin."""
         return digest_of(self.files, self.base and self.base.content)
+
+    @property
+    def loaded_bytes(self) -> int:
+        """An upper bound on the size of its own files, with quantized weights at 16 bits."""
+        stored = sum(file.bytes for file in self.files)
+        return int(stored * 16 / QUANTS[self.quant].bits) if self.quant else stored
 
     @property
     def parts(self) -> list["Checkpoint"]:
@@ -66,6 +74,9 @@ class Shape(BaseModel, frozen=True):
     context_note: str = ""  # Why `max_context` is less than the checkpoint declares.
     sliding_window: int | None = None  # Set only if the engine implements it.
     cache_bytes_per_token: int = 0
+    state_bytes_per_slot: int = 0  # The state of a hybrid's recurrent layers, for one sequence.
+    supports_fp8: bool = True  # Whether packaging can quantize it to fp8.
+    mxfp4_parameters: int = 0  # Those that the checkpoint holds in MXFP4, and no adapter changes.
     attention_heads: int = 0
     kv_heads: int = 0
     # If `max_context` is limited to a sliding window, this is the checkpoint's own limit.
@@ -78,12 +89,16 @@ class Shape(BaseModel, frozen=True):
         limits = {"max_context": self.windowed_context, "sliding_window": self.max_context}
         return self.model_copy(update=limits | {"context_note": "", "windowed_context": 0})
 
-    def replica_bytes(self, weights: int, cached_tokens: int) -> int:
+    def cache_bytes(self, cached_tokens: int, slots: int) -> int:
+        """Return the size of the KV cache and of any recurrent state."""
+        return cached_tokens * self.cache_bytes_per_token + slots * self.state_bytes_per_slot
+
+    def replica_bytes(self, weights: int, cached_tokens: int, slots: int = 1) -> int:
         """Estimate one replica's memory."""
         if not self.cache_bytes_per_token:
             return int(1.3 * weights) + _ENGINE_BYTES
         logits = 4 * _BATCH_TOKENS * self.vocabulary
-        return weights + cached_tokens * self.cache_bytes_per_token + _ENGINE_BYTES + logits
+        return weights + self.cache_bytes(cached_tokens, slots) + _ENGINE_BYTES + logits
 
 
 class Candidate(BaseModel, frozen=True):

@@ -26,7 +26,8 @@ QUANTS = {
     "tq2_0": Quant(2.06),
     "tq1_0": Quant(1.69),
 }
-PREQUANTIZED = ("awq", "gptq", "compressed-tensors")  # vLLM serves these unchanged.
+DEQUANTIZABLE = ("fp8", "mxfp4")  # A checkpoint in one of these can also be converted.
+PREQUANTIZED = ("awq", "gptq", "compressed-tensors", *DEQUANTIZABLE)  # vLLM serves these unchanged.
 ENCODER_QUANTS = {"int8": Quant(8), "f32": Quant(32)}
 AS_GIVEN = "as given"  # The quant of an ONNX file or a flow, which is released unchanged.
 AUTO = "auto"

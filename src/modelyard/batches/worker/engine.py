@@ -132,7 +132,7 @@ class WorkerEngine:
                 Code.UNSUPPORTED, f"A worker does not run the task {manifest.task}."
             )
         needs = {
-            n: work.shape.replica_bytes(manifest.bytes, n * work.context) for n in _SLOT_CHOICES
+            n: work.shape.replica_bytes(manifest.bytes, n * work.context, n) for n in _SLOT_CHOICES
         }
         slots = next((n for n in _SLOT_CHOICES if needs[n] <= free / 2), 1)
         request = LaunchRequest(

@@ -12,6 +12,8 @@ from modelyard.engines.base import Engine, as_arguments, python_probe
 from modelyard.engines.connection import ReplicaConnection
 from modelyard.engines.decoding.client import DecodingReplica
 from modelyard.engines.openvino import support
+from modelyard.engines.planning import LaunchRequest
+from modelyard.packaging.gguf.header import Header
 from modelyard.schemas.launch import Command, Launch, Opener, ResourceOverrides
 
 # Slots share one paged KV cache, so an unused slot costs almost nothing.
@@ -28,12 +30,21 @@ class OpenVino(Engine):
     def probe_command(self) -> list[str] | None:
         return python_probe("openvino", "openvino.Core().get_property('CPU', 'FULL_DEVICE_NAME')")
 
+    def require_gguf(self, header: Header) -> None:
+        support.require_supported(header)
+
+    def require_quant(self, quant: str, overrides: ResourceOverrides) -> None:
+        support.require_quant(quant)
+
+    def plan(self, request: LaunchRequest) -> Launch:
+        if request.overrides.gpus:
+            message = "The OpenVINO engine runs only on the CPU."
+            raise ModelyardError(Code.UNSUPPORTED, message, "Remove `gpus` from the spec.")
+        return super().plan(request)
+
     def launches(
         self, planned: Launch, weights: Opener, overrides: ResourceOverrides
     ) -> list[Launch]:
-        if overrides.gpus:
-            message = "The OpenVINO engine runs only on the CPU."
-            raise ModelyardError(Code.UNSUPPORTED, message, "Remove `gpus` from the spec.")
         with weights() as stream:
             support.require_readable(stream, planned.weights)
             size = stream.seek(0, os.SEEK_END)

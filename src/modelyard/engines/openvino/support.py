@@ -63,14 +63,25 @@ def require_runnable(file: Path) -> None:
 
 
 def require_readable(weights: BinaryIO, name: str) -> None:
-    """Raise UNSUPPORTED, with the reason, unless this engine can run the GGUF stream here."""
-    reason = _unsupported_reason(read_header(weights, name))
+    require_supported(read_header(weights, name))
+
+
+def require_supported(header: Header) -> None:
+    """Raise UNSUPPORTED, with the reason, unless this engine can run the GGUF model here."""
     if not find_spec("openvino"):
-        reason = "is installed only on x86-64"
-    if reason:
-        raise ModelyardError(
-            Code.UNSUPPORTED, f"The openvino engine {reason}.", "Use --engine auto or llamacpp."
-        )
+        raise _unsupported("is installed only on x86-64")
+    if reason := _unsupported_reason(header):
+        raise _unsupported(reason)
+
+
+def require_quant(quant: str) -> None:
+    if quant not in (quants := [type.name.lower() for type in _WEIGHT_TYPES]):
+        raise _unsupported(f"does not run {quant} weights, but only {', '.join(quants)}")
+
+
+def _unsupported(reason: str) -> ModelyardError:
+    message = f"The openvino engine {reason}."
+    return ModelyardError(Code.UNSUPPORTED, message, "Use --engine auto or llamacpp.")
 
 
 def head_size(header: Header) -> int:

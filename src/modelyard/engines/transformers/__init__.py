@@ -17,7 +17,7 @@ from modelyard.engines.decoding.client import DecodingReplica
 from modelyard.engines.planning import LaunchRequest, plan_kv_cache
 from modelyard.schemas.launch import Command, Launch
 
-_REVISION = 1  # Increment this whenever our server's speed or outputs change.
+_REVISION = 2  # Increment this whenever our server's speed or outputs change.
 _TORCH_BYTES, _CUDA_CONTEXT_BYTES, _HOST_BYTES_BESIDE_A_GPU = 500_000_000, 10**9, 3 * 10**9
 # A batch is prefilled whole. These are its activations for each token, per unit of model width.
 _ACTIVATION_BYTES = 32

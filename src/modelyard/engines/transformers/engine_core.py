@@ -68,9 +68,8 @@ class TransformersLoop:
 
         def can_join(other: _Sequence) -> bool:
             is_as_long = len(other.token_ids) == len(first.token_ids)
-            return bool(
-                first.processor and other.processor and (self._runner.can_pad or is_as_long)
-            )
+            fits = self._runner.can_pad or (self._runner.can_batch and is_as_long)
+            return bool(first.processor and other.processor and fits)
 
         batch = [first, *filter(can_join, self._waiting)]
         self._waiting = deque(other for other in self._waiting if not can_join(other))

@@ -10,11 +10,12 @@ import torch
 import transformers
 
 from modelyard.core.errors import Code, ModelyardError
-from modelyard.engines.transformers.loading import auto_class_for
+from modelyard.engines.transformers.loading import auto_class_for, first_position
 from modelyard.schemas.checkpoint import Shape
 from modelyard.schemas.layout import CONFIG
 
 _UNSTATED_CONTEXT = 8192  # Recurrent and ALiBi models have no limit of their own.
+_NO_KV_CACHE = ("linear_attention", "mamba", "conv", "recurrent", "mlp", "moe")  # Layer types.
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "context_length")
 
 
@@ -46,7 +47,7 @@ def shape_of(settings: dict[str, Any]) -> Shape:
     width, heads = _size(text, "hidden_size"), _size(text, "num_attention_heads")
     kv_heads = _size(text, "num_key_value_heads") or heads
     kv_width = kv_heads * (_size(text, "head_dim") or width // (heads or 1))
-    context = _size(text, *_CONTEXT_KEYS) or _UNSTATED_CONTEXT
+    context = (_size(text, *_CONTEXT_KEYS) or _UNSTATED_CONTEXT) - first_position(model)
     return Shape(
         architecture=model_type,
         parameters=sum(weight.numel() for weight in model.parameters()),
@@ -57,9 +58,27 @@ def shape_of(settings: dict[str, Any]) -> Shape:
         max_context=context,
         usual_context=context,
         sliding_window=_size(text, "sliding_window") or None,
-        # This counts every layer as full attention, with a key and a value of 2 bytes each.
-        cache_bytes_per_token=max(4 * _size(text, "num_hidden_layers") * kv_width, 1),
+        # This counts every window as full attention, with a key and a value of 2 bytes each.
+        cache_bytes_per_token=max(4 * _attention_layers(text) * kv_width, 1),
+        state_bytes_per_slot=4 * sum(map(_recurrent_state_size, model.modules())),
     )
+
+
+def _attention_layers(config: Any) -> int:
+    types = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    return max(_size(config, "num_hidden_layers") - sum(t in _NO_KV_CACHE for t in types), 0)
+
+
+def _recurrent_state_size(module: Any) -> int:
+    """Return the elements that a sequence keeps in a Mamba, DeltaNet or convolution layer."""
+    convolutions = [child for child in module.children() if isinstance(child, torch.nn.Conv1d)]
+    inputs = sum(int(c.weight.numel()) for c in convolutions if c.groups == c.in_channels)
+    if not inputs:
+        return 0
+    mamba = _size(module, "intermediate_size") * _size(module, "ssm_state_size")
+    heads, head_size = _size(module, "num_v_heads", "num_heads"), _size(module, "head_dim")
+    keys, values = (_size(module, name) or head_size for name in ("head_k_dim", "head_v_dim"))
+    return inputs + (mamba or heads * keys * values)
 
 
 def _size(config: Any, *keys: str) -> int:

@@ -18,10 +18,11 @@ from modelyard.schemas.launch import Command, Launch, ResourceOverrides
 
 # Without `--generation-config vllm`, the checkpoint's sampling defaults would apply to requests.
 # The default structured output backend, xgrammar, would ignore our options for llguidance.
+# A quantized checkpoint may keep its vision tower, which needs files that the artifact lacks.
 _FIXED_FLAGS = (
     "--served-model-name model --generation-config vllm --max-logprobs 20 --disable-fastapi-docs "
     "--disable-uvicorn-access-log --disable-log-stats --middleware modelyard_guard.Guard "
-    "--structured-outputs-config.backend guidance"
+    "--structured-outputs-config.backend guidance --language-model-only"
 )
 
 
@@ -51,7 +52,12 @@ class Vllm(Engine):
         has_gpu = overrides.gpus != 0 and bool(self.environment.capacity.gpus)
         return has_gpu and self.is_installed() and not self._is_cpu_build()
 
+    def require_quant(self, quant: str, overrides: ResourceOverrides) -> None:
+        if self._gpu_count(overrides.gpus) and self.environment.shares_filesystem:
+            requirements.require_compute_capability(quant)
+
     def plan(self, request: LaunchRequest) -> Launch:
+        request = request.with_state_copies(budget.STATE_COPIES)
         if gpus := self._gpu_count(request.overrides.gpus):
             requirements.require_even_split(request.shape, gpus)
             if self.environment.shares_filesystem:  # Only this machine's GPUs can be inspected.
@@ -60,7 +66,8 @@ class Vllm(Engine):
             return request.launch(self.name, **budget.on_gpus(request, gpus, self.environment))
         with_overhead = request.weights_bytes + budget.CPU_OVERHEAD_BYTES
         launch = super().plan(replace(request, weights_bytes=with_overhead))
-        cache = budget.kv_cache(request.shape, launch.context * launch.slots, launch.context)
+        context, slots = launch.context, launch.slots
+        cache = budget.kv_cache(request.shape, context * slots, context, slots)
         return launch.model_copy(update=cache)
 
     def command(self, launch: Launch, folder: Path) -> Command:

@@ -8,6 +8,8 @@ from modelyard.core.errors import Code, ModelyardError
 from modelyard.schemas.checkpoint import Shape
 
 _TORCH_CUDA_VERSION = re.compile(r"""^cuda\b.*= ['"](\d+)\.""", re.MULTILINE)
+# The oldest GPUs on which vLLM 0.32 accepts each quantization. Its kernels may need newer ones.
+_MIN_COMPUTE_CAPABILITY = {"fp8": (7, 5), "mxfp4": (8, 0), "awq": (7, 5)}
 
 
 def require_even_split(shape: Shape, gpus: int) -> None:
@@ -36,6 +38,20 @@ def require_whole_gpus(gpus: int) -> None:
             f"`gpus` is {gpus}, but a replica cannot span MIG instances.",
             "Set `gpus` to 1, or list only whole GPUs in the server's CUDA_VISIBLE_DEVICES.",
         )
+
+
+def require_compute_capability(quant: str) -> None:
+    """Raise if a replica could be assigned a GPU that is known to be too old for a quantization."""
+    needed = _MIN_COMPUTE_CAPABILITY.get(quant, (0, 0))
+    for gpu in machine.gpus():
+        if (found := gpu.compute_capability) and found < needed:
+            raise ModelyardError(
+                Code.UNSUPPORTED,
+                f"vLLM needs compute capability {needed[0]}.{needed[1]} for {quant}, "
+                f"and the {gpu.name} has {found[0]}.{found[1]}.",
+                "List only newer GPUs in the server's CUDA_VISIBLE_DEVICES, or release an fp8, "
+                "MXFP4 or 16-bit checkpoint with --quant q8_0, for llama.cpp.",
+            )
 
 
 def require_driver_for(program: Path) -> None:

@@ -23,7 +23,6 @@ from modelyard.engines.transformers.loading import load_model
 from modelyard.jobs.reference.decoder import load_decoder, parameters_read_by, swap_during_forward
 from modelyard.packaging.architectures import architecture_of
 from modelyard.packaging.architectures.base import WeightMapping
-from modelyard.packaging.formats import FORMATS
 from modelyard.packaging.gguf.header import mapped, read_header
 from modelyard.packaging.sources.view import CheckpointView
 from modelyard.packaging.weights import strip_wrappers
@@ -55,7 +54,7 @@ class AsStored(_TransformersReference):
         if quant in ("awq", "gptq"):
             message = f"transformers needs GPU kernels to load {quant}."
             raise ModelyardError(Code.UNSUPPORTED, message, "Release it as fp8 or bf16.")
-        if quant not in FORMATS["transformers"].quants:
+        if quant == "compressed-tensors":
             require_extra("vllm", f"Reading {quant}")
         self._model = load_model(folder, torch.float32)
 

@@ -52,7 +52,6 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "qwen3_moe": Qwen3Moe,
     "smollm3": SmolLM3,
 }
-_GENERATIVE_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 def architecture_of(config: dict[str, Any], location: str) -> Architecture:
@@ -73,23 +72,7 @@ def architecture_of(config: dict[str, Any], location: str) -> Architecture:
             f"but only these can be converted: {', '.join(ARCHITECTURES)}.",
             f"Release a GGUF file of the model, with --original {location} to verify it.",
         )
-    classes = [str(name) for name in config.get("architectures") or []]
-    if classes and "For" in classes[0] and not classes[0].endswith(_GENERATIVE_SUFFIXES):
-        raise ModelyardError(
-            Code.UNSUPPORTED,
-            f"{location} is a {classes[0]}, which does not generate text.",
-            "Release a causal language model, or a model with a classification head.",
-        )
     settings = text_config | {"model_type": config["model_type"]}
     if config.get("tie_word_embeddings"):  # a multimodal config may say so only at its top level
         settings["tie_word_embeddings"] = config["tie_word_embeddings"]
     return parse_config(ARCHITECTURES[model_type], settings, f"config.json in {location}")
-
-
-def quantized_with(config: dict[str, Any]) -> str | None:
-    """Return the quantization method, or None if the checkpoint is not quantized."""
-    settings = config.get("quantization_config") or config.get("quantization")
-    if not settings:
-        return None
-    method = settings.get("quant_method") if isinstance(settings, dict) else None
-    return str(method or "another tool")

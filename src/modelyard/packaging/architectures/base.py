@@ -104,6 +104,11 @@ class Architecture(BaseModel, frozen=True):
     def parameters(self) -> int:
         return sum(math.prod(weight.shape) for weight in self.stored_weights())
 
+    def expert_parameters(self) -> int:
+        """Return the size of the stacked experts' matrices."""
+        experts = (w for w in self.stored_weights() if w.name.endswith("_exps.weight"))
+        return sum(math.prod(weight.shape) for weight in experts)
+
 
 def unsupported(feature: str) -> ModelyardError:
     return ModelyardError(

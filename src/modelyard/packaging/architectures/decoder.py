@@ -137,6 +137,10 @@ class Decoder(Architecture, frozen=True):
         """Return the number of key elements that a token adds to the KV cache, over all layers."""
         return self.num_hidden_layers * self.kv_heads * self.head_size
 
+    def recurrent_state_size(self) -> int:
+        """Return the number of elements that a sequence keeps in all of the recurrent layers."""
+        return 0
+
     def require_supported(self) -> None:
         """Raise UNSUPPORTED if the config asks for something that llama.cpp would not compute."""
 
@@ -155,6 +159,8 @@ class Decoder(Architecture, frozen=True):
     def shape(self) -> Shape:
         if self.hidden_act not in self.activations:
             raise unsupported(f"the activation {self.hidden_act}")
+        if not (self.tie_word_embeddings or self.supports_untied_head):
+            raise unsupported("tie_word_embeddings = false")
         self.require_supported()
         rope, window = self.rope(), self.ignored_window()
         max_context = min(rope.max_context, window or rope.max_context)
@@ -174,6 +180,9 @@ class Decoder(Architecture, frozen=True):
             sliding_window=self.applied_window(),
             # The KV cache stores a key and a value, at 2 bytes each.
             cache_bytes_per_token=self.cached_keys_per_token() * 4,
+            # Engines keep the state in float32, at most.
+            state_bytes_per_slot=self.recurrent_state_size() * 4,
+            supports_fp8=self.supports_fp8,
             attention_heads=self.num_attention_heads,
             kv_heads=self.kv_heads,
             windowed_context=rope.max_context if max_context < rope.max_context else 0,

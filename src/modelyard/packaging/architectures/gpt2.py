@@ -78,6 +78,7 @@ class GPT2(Architecture, frozen=True):
             max_context=self.n_positions,
             usual_context=self.n_positions,
             cache_bytes_per_token=self.n_layer * self.n_embd * 4,
+            supports_fp8=self.supports_fp8,
             attention_heads=self.n_head,
             kv_heads=self.n_head,
         )

@@ -95,6 +95,11 @@ class GraniteMoeHybrid(Granite, frozen=True):
     def cached_keys_per_token(self) -> int:
         return self._is_mamba().count(False) * self.kv_heads * self.head_size
 
+    def recurrent_state_size(self) -> int:
+        inner, state = self.mamba_expand * self.hidden_size, self.mamba_d_state
+        convolution = (self.mamba_d_conv - 1) * (inner + 2 * self.mamba_n_groups * state)
+        return self._is_mamba().count(True) * (convolution + inner * state)
+
     def require_supported(self) -> None:
         if self.layer_types:
             layers.require_layer_types(

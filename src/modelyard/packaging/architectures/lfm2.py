@@ -73,6 +73,9 @@ class Lfm2(Decoder, frozen=True):
     def cached_keys_per_token(self) -> int:
         return sum(self.kv_head_counts()) * self.head_size
 
+    def recurrent_state_size(self) -> int:
+        return self._layer_types().count(_CONVOLUTION) * (self.kernel_size - 1) * self.hidden_size
+
     def require_supported(self) -> None:
         types = self._layer_types()
         layers.require_layer_types(types, self.num_hidden_layers, FULL_ATTENTION, _CONVOLUTION)

@@ -89,6 +89,13 @@ class Qwen3_5(Decoder, frozen=True):
     def cached_keys_per_token(self) -> int:
         return self._layer_types().count(FULL_ATTENTION) * self.kv_heads * self.head_size
 
+    def recurrent_state_size(self) -> int:
+        keys = self.linear_num_key_heads * self.linear_key_head_dim
+        values = self.linear_num_value_heads * self.linear_value_head_dim
+        convolution = (self.linear_conv_kernel_dim - 1) * (2 * keys + values)
+        per_layer = convolution + values * self.linear_key_head_dim
+        return self._layer_types().count(_LINEAR_ATTENTION) * per_layer
+
     def require_supported(self) -> None:
         types = self._layer_types()
         layers.require_layer_types(types, self.num_hidden_layers, FULL_ATTENTION, _LINEAR_ATTENTION)

@@ -5,7 +5,7 @@ from typing import Any
 import gguf
 
 from modelyard.core.errors import Code, ModelyardError
-from modelyard.packaging.gguf.header import Header
+from modelyard.packaging.gguf.header import Header, TensorInfo
 from modelyard.packaging.gguf.pre_tokenizers import find_pre_tokenizer
 from modelyard.schemas.artifact import Prompting
 from modelyard.schemas.checkpoint import Shape
@@ -23,6 +23,12 @@ def shape_of(headers: list[Header], location: str) -> Shape:
     header = headers[0]
     tokens = header.fields.get("tokenizer.ggml.tokens")
     is_encoder = header.of_model("pooling_type") or not header.of_model("attention.causal", True)
+    if header.of_model("decoder_start_token_id") is not None:
+        raise ModelyardError(
+            Code.UNSUPPORTED,
+            f"The GGUF file in {location} is an encoder-decoder model, which no engine here runs.",
+            "Release its source checkpoint as a flow: see Other models in docs/checkpoints.md.",
+        )
     if is_encoder or not tokens or not all(map(header.of_model, _REQUIRED_FIELDS)):
         kind = header.fields.get("general.type", "model")
         raise ModelyardError(
@@ -43,7 +49,7 @@ def shape_of(headers: list[Header], location: str) -> Shape:
     kv_size = sum(
         header.of_model(f"attention.{part}_length", head_size) for part in ("key", "value")
     )
-    kv_heads = _max_over_layers(header.of_model("attention.head_count_kv", heads))
+    kv_heads = _total_kv_heads(header, heads)
     context = header.of_model("context_length")
     tensors = [info for part in headers for info in part.tensors]
     long_rope = any(info.name.startswith("rope_factors") for info in tensors)
@@ -57,7 +63,8 @@ def shape_of(headers: list[Header], location: str) -> Shape:
         max_context=context,
         usual_context=unscaled or context,
         sliding_window=header.of_model("attention.sliding_window") or None,
-        cache_bytes_per_token=header.of_model("block_count") * kv_heads * kv_size * 2,
+        cache_bytes_per_token=max(kv_heads * kv_size * 2, 1),
+        state_bytes_per_slot=_recurrent_state_size(header, tensors) * 4,
     )
 
 
@@ -97,6 +104,25 @@ def require_known_tokenizer(header: Header) -> None:
             f"The GGUF file's tokenizer ({model}, {pre}) cannot be rebuilt from the file.",
             "Pass the source checkpoint with --original, so that its tokenizer is used.",
         )
+
+
+def _total_kv_heads(header: Header, default: int) -> int:
+    """Return the sum of every layer's KV heads, of which a recurrent layer has none."""
+    counts = header.of_model("attention.head_count_kv", default)
+    if isinstance(counts, list):
+        return int(sum(counts))
+    # In Qwen3.5, only the last layer of each interval has attention.
+    interval = header.of_model("full_attention_interval") or 1
+    return int(counts * (header.of_model("block_count") // interval))
+
+
+def _recurrent_state_size(header: Header, tensors: list[TensorInfo]) -> int:
+    """Return the elements that a sequence keeps: each convolution's last inputs, and any SSM."""
+    ssm = header.of_model("ssm.inner_size", 0) * header.of_model("ssm.state_size", 0)
+    kernels = (
+        t for t in tensors if t.name.endswith(("ssm_conv1d.weight", "shortconv.conv.weight"))
+    )
+    return sum(t.numel - t.numel // t.shape[0] + ssm for t in kernels)
 
 
 def _max_over_layers(value: Any) -> int:

@@ -6,8 +6,12 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from modelyard.packaging.tensor import Floats
+from modelyard.packaging.tensor import MXFP4, Floats
 
+# The quants that leave a checkpoint's MXFP4 tensors as they are. More bits would gain nothing.
+KEEP_MXFP4 = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "mxfp4")
+# MXFP4's code for a magnitude, which is counted in quarters of its block's scale and rounded up.
+_MXFP4_CODES = np.searchsorted([1, 3, 5, 7, 10, 14, 20], np.arange(33)).astype(np.uint8)
 _MAX_FLOAT16 = float(np.finfo(np.float16).max)
 # A block's scale is a float16, so a weight can be at most this multiple of the float16 maximum.
 _MAX_QUANT = {Type.Q8_0: 127, Type.Q5_0: 16, Type.Q4_0: 8}
@@ -34,6 +38,8 @@ def is_quantizable(name: str, shape: tuple[int, ...]) -> bool:
 def choose_type(name: str, shape: tuple[int, ...], source_dtype: str, quant: str) -> Type:
     if not is_quantizable(name, shape):
         return Type.F32
+    if source_dtype == MXFP4 and quant in KEEP_MXFP4:
+        return Type.MXFP4
     type = Type[quant.upper()]
     if name in _VOCABULARY_TENSORS and stored_bytes(256, type) < 256:
         type = Type.Q8_0  # these affect every logit, so they lose the most below 8 bits
@@ -59,6 +65,8 @@ def max_magnitude(type: Type) -> float:
 
 
 def encode(rows: Floats, type: Type) -> bytes:
+    if type is Type.MXFP4:
+        return _encode_mxfp4(rows)
     return _encode_q8_0(rows) if type is Type.Q8_0 else gguf.quants.quantize(rows, type).tobytes()
 
 
@@ -82,3 +90,18 @@ def _encode_q8_0(rows: Floats) -> bytes:
         blocks = np.empty(scales.size, [("scale", "<f2"), ("quants", "i1", 32)])
         blocks["scale"], blocks["quants"] = scales, quants.astype(np.int8).reshape(-1, 32)
     return blocks.tobytes()
+
+
+def _encode_mxfp4(rows: Floats) -> bytes:
+    """Round to the nearest value by a table, where `gguf.quants` tries all sixteen.
+
+    Values that came from MXFP4 are encoded exactly.
+    """
+    values = rows.reshape(-1, 32)
+    magnitudes = np.abs(values)
+    # The scale is the power of two that puts the block's largest magnitude in [4, 8).
+    biased = np.maximum((magnitudes.max(axis=1, keepdims=True).view(np.int32) >> 23) - 2, 0)
+    quarters = np.ceil(np.ldexp(magnitudes, 129 - biased, out=magnitudes), out=magnitudes)
+    codes = _MXFP4_CODES.take(quarters.astype(np.uint8))
+    codes |= ((values < 0) & (codes > 0)).view(np.uint8) << 3
+    return np.hstack([biased.astype(np.uint8), codes[:, :16] | codes[:, 16:] << 4]).tobytes()
