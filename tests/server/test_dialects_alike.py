@@ -1,6 +1,6 @@
 """What the gateway does around a request is the same in every dialect, seen through its SDK."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import anthropic
 import openai
@@ -12,7 +12,12 @@ from tests.support.dialects import TEMPLATE, anthropic_for
 from tests.support.servers import HELLO, KEY, UNCHECKED, eventually
 
 API_ERRORS = (openai.APIError, anthropic.APIError)
-YES_OR_NO = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+YES_OR_NO = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}},
+    "required": ["ok"],
+    "additionalProperties": False,
+}
 
 
 class Reply(NamedTuple):
@@ -24,6 +29,8 @@ class Reply(NamedTuple):
 class Dialect:
     """Asks "Hello!" greedily. A streamed reply is put together by the SDK's own accumulator."""
 
+    stream_options: ClassVar = {}
+
     def __init__(self, yard, key=KEY):
         self.openai, self.anthropic = yard.openai_for(key), anthropic_for(yard, key)
 
@@ -34,12 +41,10 @@ class Dialect:
         with self.api.stream(**body, **self.stream_options) as events:
             return self.read(self.accumulate(events))
 
-    stream_options = {}  # noqa: RUF012
-
 
 class Chat(Dialect):
     path = "/v1/chat/completions"
-    stream_options = {"stream_options": {"include_usage": True}}  # noqa: RUF012
+    stream_options: ClassVar = {"stream_options": {"include_usage": True}}
     api = property(lambda self: self.openai.chat.completions)
 
     def body(self, model, limit, user):
@@ -221,25 +226,46 @@ def test_a_batch_gives_the_same_reply_and_the_same_error(dialect, scripted):
     assert failure["response"]["body"] == error
 
 
-def test_a_real_engine_gives_every_dialect_the_same_reply_and_call(yard, long_checkpoint, name):
+@pytest.fixture(scope="module")
+def on_llama_cpp(yard, long_checkpoint):
     generation = {"chat_template": TEMPLATE}
-    yard.client.release(long_checkpoint, name=name, checks=UNCHECKED, generation=generation)
-    tool = {"name": "check", "parameters": YES_OR_NO | {"additionalProperties": False}}
+    return yard.client.release(
+        long_checkpoint, name="dialects", checks=UNCHECKED, generation=generation
+    ).id
 
-    replies = {
-        kind(yard).ask(name, stream=stream, limit=8)[1:]
-        for kind in (Chat, Responses, Messages)
-        for stream in (False, True)
-    }
+
+def test_a_real_engine_gives_every_dialect_the_same_reply(stream, on_llama_cpp, yard):
+    chat, *others = (
+        kind(yard).ask(on_llama_cpp, stream=stream, limit=8) for kind in (Chat, Responses, Messages)
+    )
+
+    assert chat.text
+    assert [(each.text, each.tokens) for each in others] == [(chat.text, chat.tokens)] * 2
+
+
+def test_a_real_engine_makes_a_required_call(on_llama_cpp, yard):
+    tool = {"type": "function", "name": "check", "parameters": YES_OR_NO}
+
     response = yard.openai.responses.create(
-        model=name, input="Hello!", tools=[{"type": "function", **tool}], tool_choice="required"
+        **Responses(yard).body(on_llama_cpp, 500, "ada"), tools=[tool], tool_choice="required"
     )
     message = anthropic_for(yard).messages.create(
-        **Messages(yard).body(name, 500, "ada"),
-        tools=[{"name": "check", "input_schema": tool["parameters"]}],
+        **Messages(yard).body(on_llama_cpp, 500, "ada"),
+        tools=[{"name": "check", "input_schema": YES_OR_NO}],
         tool_choice={"type": "any"},
     )
 
-    assert len(replies) == 1
     assert response.output[0].arguments in ('{"ok": true}', '{"ok": false}')
     assert message.content[0].input in ({"ok": True}, {"ok": False})
+
+
+def test_a_real_engine_answers_once_its_thinking_budget_is_spent(on_llama_cpp, yard):
+    message = anthropic_for(yard).messages.create(
+        **Messages(yard).body(on_llama_cpp, 60, "ada"),
+        thinking={"type": "enabled", "budget_tokens": 10},
+        extra_body={"temperature": 0},
+    )
+
+    assert [block.type for block in message.content] == ["thinking", "text"]
+    # llama.cpp holds back tokens that end inside a character, which a random model often samples.
+    assert 10 <= message.usage.output_tokens_details.thinking_tokens < 15

@@ -6,9 +6,12 @@ from anthropic import types
 from anthropic.types.beta import message_create_params as beta_params
 from pydantic import BaseModel, TypeAdapter
 
+from modelyard.core.errors import ModelyardError
+from modelyard.schemas.generation import MAX_MESSAGES, Delta, Options, Prepared
 from modelyard.schemas.release import MAX_BODY_BYTES
 from modelyard.serving.protocol.anthropic import MessagesRequest
 from modelyard.serving.protocol.fields import field_table
+from modelyard.serving.text_endpoint import PreparedRequest
 from tests.support.dialects import (
     CALLS,
     CHAT_TOOLS,
@@ -69,6 +72,15 @@ def test_a_message_says_why_it_stopped(fields, reason, sequence, text, create):
     assert message.content[0].text == text
 
 
+def test_a_stop_string_that_the_client_did_not_send_ends_the_turn():
+    prepared = PreparedRequest([Prepared([1])], Options())
+    renderer = MessagesRequest(**BODY).renderer("1", prepared)
+
+    message = renderer.whole([Delta(0, "Hi", finish="stop", stop_string="\nUser:")])
+
+    assert (message["stop_reason"], message["stop_sequence"]) == ("end_turn", None)
+
+
 @pytest.mark.parametrize("display", ["summarized", "omitted"])
 def test_a_tool_round_trip_gives_the_prompt_of_the_same_chat(display, create, scripted):
     system = [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]
@@ -98,6 +110,15 @@ def test_a_failed_tool_result_says_so_and_text_may_follow_it():
         {"role": "tool", "content": "Error: Timeout", "tool_call_id": "a"},
         {"role": "user", "content": "Retry.\nPlease."},
     ]
+
+
+def test_tool_results_count_towards_the_limit_on_messages():
+    call = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
+    results = [{"type": "tool_result", "tool_use_id": "a"}] * MAX_MESSAGES
+    messages = [{"role": "assistant", "content": [call]}, {"role": "user", "content": results}]
+
+    with pytest.raises(ModelyardError, match=f"{MAX_MESSAGES:,}"):
+        MessagesRequest(**BODY | {"messages": messages}).to_neutral()
 
 
 @pytest.mark.parametrize(

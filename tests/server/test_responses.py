@@ -168,6 +168,7 @@ def test_the_events_of_a_failure_match_the_description(conforms, scripted):
         ({"input": [{"type": "reasoning", "encrypted_content": "gAAA"}]}, "input.encrypted"),
         ({"tools": [{"type": "web_search"}]}, "tools.0"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice"),
+        ({"tool_choice": {"type": "function"}}, "tool_choice.function.name"),
         ({"tool_choice": {"type": "function", "name": "other"}}, "tool_choice"),
         ({"text": {"format": {"type": "json_schema", "name": "x"}}}, "text.format"),
         ({"reasoning": {"mode": "pro"}}, "reasoning.mode"),

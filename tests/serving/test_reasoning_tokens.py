@@ -1,11 +1,15 @@
 """Reasoning tokens are counted exactly, and a budget limits them, in every family's format."""
 
+import aiohttp
 import pytest
 
 from modelyard.core.errors import ModelyardError
-from modelyard.schemas.generation import collect_replies
+from modelyard.schemas.generation import Options, collect_replies
+from modelyard.schemas.spec import Generation
+from modelyard.serving.external import ExternalEndpoint
 from modelyard.serving.protocol.anthropic import MessagesRequest
 from tests.support.family_templates import FAMILIES
+from tests.support.mock_server import mock_server
 from tests.support.scripted_models import replaying_endpoint
 from tests.support.servers import HELLO
 
@@ -89,3 +93,15 @@ async def test_thinking_is_refused_for_a_model_that_does_not_reason(scripted_cha
         await Model(scripted_chat, "LFM2").reply()
 
     assert raised.value.code == "unsupported"
+
+
+async def test_an_external_endpoint_is_believed_about_its_reasoning_tokens(scripted_chat):
+    choice = {"message": {"reasoning_content": THOUGHT}, "finish_reason": "length"}
+    usage = {"completion_tokens": 40, "completion_tokens_details": {"reasoning_tokens": 33}}
+
+    with mock_server(lambda _: (200, {"choices": [choice], "usage": usage})) as (url, _):
+        async with aiohttp.ClientSession() as session:
+            endpoint = ExternalEndpoint(scripted_chat.launch, Generation(), url, "m", None, session)
+            (reply,) = (await endpoint.complete(HELLO, Options())).replies
+
+    assert (reply.count, reply.reasoning_count) == (40, 33)

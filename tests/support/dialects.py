@@ -9,8 +9,10 @@ from tests.support.fake_engine import FakeEngine
 from tests.support.family_templates import FAMILIES
 from tests.support.servers import KEY, UNCHECKED, running
 
-# Like Qwen3's, it reads `enable_thinking`, and leaves it to the model to open its reasoning.
-TEMPLATE = FAMILIES["Qwen3"].template + "{% if enable_thinking is false %}<no-think>{% endif %}"
+# The model decides whether it reasons, unless `enable_thinking` is set.
+TEMPLATE = FAMILIES["Qwen3"].template + (
+    "{% if enable_thinking is defined %}{{ '<think>' if enable_thinking else '<no>' }}{% endif %}"
+)
 THINKING = ["<think>", "Use", " the", " tool.", "</think>"]
 CALLS = [
     f'<tool_call>{{"name": "weather", "arguments": {{"city": "{city}"}}}}</tool_call>'

@@ -44,6 +44,7 @@ class MessagesRenderer(BlockRenderer):
             **truncation_field(prepared.prompts),
         }
         self._omits_thinking = omits_thinking
+        self._stop_sequences = prepared.options.sampling.stop or ()
 
     def body(self) -> Json:
         content = [self._content(block) for block in self.blocks]
@@ -86,8 +87,9 @@ class MessagesRenderer(BlockRenderer):
         return {"type": "thinking", "thinking": shown, "signature": encode_reasoning(hidden)}
 
     def _stop(self) -> Json:
+        """A stop string of the release's own ends the turn, since the client did not send it."""
         ending = self.ending
-        if ending and ending.finish == "stop" and ending.stop_string:
+        if ending and ending.finish == "stop" and ending.stop_string in self._stop_sequences:
             return {"stop_reason": "stop_sequence", "stop_sequence": ending.stop_string}
         reason = _STOP_REASONS[ending.finish] if ending and ending.finish else None
         return {"stop_reason": reason, "stop_sequence": None}

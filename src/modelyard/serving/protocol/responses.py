@@ -1,8 +1,8 @@
 """OpenAI's Responses API, without stored state: its requests."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from modelyard.core.errors import ModelyardError
 from modelyard.schemas.generation import (
@@ -35,6 +35,8 @@ _FROM_REPLY = Harmless("It describes an earlier reply, and the model does not re
 _CACHE_HINT = Harmless("Prefix caching is automatic.")
 _NAMES = {"reasoning_effort": "reasoning.effort", "response_format": "text.format"}
 
+_TextType = Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
+
 
 class InputText(WireModel):
     other_fields: ClassVar[FieldTable] = {
@@ -42,14 +44,11 @@ class InputText(WireModel):
         "prompt_cache_breakpoint": _CACHE_HINT,
     }
 
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
+    type: _TextType
     text: str
 
 
-_ONLY_TEXT = only_types(
-    *("input_text", "output_text", "reasoning_text", "summary_text", "text"),
-    remedy="The model accepts only text",
-)
+_ONLY_TEXT = only_types(*get_args(_TextType), remedy="The model accepts only text")
 _Texts = Annotated[list[Annotated[InputText, _ONLY_TEXT]], string_as_list("text")]
 
 
@@ -115,6 +114,7 @@ class InputFunctionResult(InputItem):
 
 
 def _name_reference(item: Any) -> Any:
+    """An item that has only an id is a reference, even without its type."""
     is_reference = isinstance(item, dict) and {k for k in item if item[k] is not None} == {"id"}
     return item | {"type": "item_reference"} if is_reference else item
 
@@ -133,7 +133,7 @@ _Item = Annotated[
 
 class ResponsesTool(WireModel):
     other_fields: ClassVar[FieldTable] = {
-        "strict": Harmless("A required call always matches its schema, and others never must."),
+        "strict": Harmless("Only a required call is constrained to its schema."),
         "output_schema": Harmless("It describes what the client returns."),
         "defer_loading": Refused("Every tool is shown to the model.", neutral=(False,)),
         "allowed_callers": Refused("Only the model calls tools.", neutral=(["direct"],)),
@@ -159,8 +159,17 @@ class AllowedFunctions(WireModel):
     tools: list[Annotated[NamedFunction, _ONLY_FUNCTION]] = Field(max_length=MAX_TOOLS)
 
 
+def _choice_form(choice: Any) -> str:
+    if isinstance(choice, dict):
+        return str(choice["type"])
+    return getattr(choice, "type", "mode")
+
+
 _Choice = Annotated[
-    Literal["none", "auto", "required"] | NamedFunction | AllowedFunctions,
+    Annotated[Literal["none", "auto", "required"], Tag("mode")]
+    | Annotated[NamedFunction, Tag("function")]
+    | Annotated[AllowedFunctions, Tag("allowed_tools")],
+    Discriminator(_choice_form),
     only_types("function", "allowed_tools", remedy=_ONLY_FUNCTIONS),
 ]
 
@@ -298,12 +307,13 @@ class ResponsesRequest(Sampling, TextApiRequest):
 
     def _echo(self) -> Json:
         """Return the settings that a response repeats."""
-        as_sent = {"model", "instructions", "temperature", "top_p", "reasoning"}
-        return self.model_dump(include=as_sent) | {
+        as_sent = {"model", "instructions", "temperature", "top_p", "reasoning", "tool_choice"}
+        settings = self.model_dump(include=as_sent)
+        return settings | {
             "max_output_tokens": self.max_tokens,
             "metadata": self.metadata or {},
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "text": {"format": self._format().echo()},
-            "tool_choice": self.model_dump(include={"tool_choice"})["tool_choice"] or "auto",
+            "tool_choice": settings["tool_choice"] or "auto",
             "tools": [tool.model_dump() | {"strict": False} for tool in self.tools or ()],
         }

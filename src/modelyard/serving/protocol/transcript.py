@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from modelyard.core.errors import Code, ModelyardError
-from modelyard.schemas.generation import MAX_TOOLS, Message
+from modelyard.schemas.generation import MAX_MESSAGES, MAX_TOOLS, Message
 from modelyard.serving.protocol.chats import join_texts, tool_call
 
 _ENCODED_PREFIX = "modelyard:"
@@ -57,15 +57,21 @@ class Transcript:
                 f"The result of the tool call {call_id!r:.80} does not follow that call.",
                 "Send the whole conversation, since the server stores none of it.",
             )
-        self._turns.append(_Turn("tool", [text], call_id=call_id))
+        self._start(_Turn("tool", [text], call_id=call_id))
 
     def messages(self) -> list[Message]:
         return [turn.message() for turn in self._turns]
 
     def _turn(self, role: str) -> _Turn:
         if not self._turns or self._turns[-1].role != role:
-            self._turns.append(_Turn(role))
+            self._start(_Turn(role))
         return self._turns[-1]
+
+    def _start(self, turn: _Turn) -> None:
+        if len(self._turns) == MAX_MESSAGES:
+            message = f"The chat has over {MAX_MESSAGES:,} messages and tool results, its limit."
+            raise ModelyardError(Code.INVALID_REQUEST, message, "Give fewer.")
+        self._turns.append(turn)
 
 
 def encode_reasoning(text: str) -> str:
