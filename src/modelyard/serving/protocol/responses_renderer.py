@@ -50,14 +50,16 @@ class ResponsesRenderer(BlockRenderer):
         self._sequence = itertools.count()
         self._items: list[Json] = []  # those that are done
         self._has_logprobs = prepared.options.logprobs is not None
-        self._tokens: list[Token] = []
-        self._tokens_given = 0
+        self._tokens: list[Token] = []  # of the answer, whose logprobs are yet to be sent
         self._logprobs: list[Json] = []  # of the open message
 
     def count(self, delta: Delta) -> None:
         super().count(delta)
         if self._has_logprobs:
             self._tokens += delta.tokens
+        if delta.reasoning_count:
+            answered = self.completion_tokens - self.reasoning_tokens
+            del self._tokens[: max(len(self._tokens) - answered, 0)]
 
     def body(self) -> Json:
         usage = {
@@ -159,9 +161,8 @@ class ResponsesRenderer(BlockRenderer):
         """Add the answer's new tokens to the open message, and return their logprobs."""
         if block.kind != "text":
             return []
-        tokens = self._tokens[max(self._tokens_given, self.reasoning_tokens) :]
-        logprobs = [token_logprobs(token) for token in tokens if token.logprob is not None]
-        self._tokens_given = len(self._tokens)
+        logprobs = [token_logprobs(token) for token in self._tokens if token.logprob is not None]
+        self._tokens.clear()
         self._logprobs += logprobs
         return logprobs
 
