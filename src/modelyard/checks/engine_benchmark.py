@@ -1,10 +1,9 @@
 """Times one candidate in the engine benchmark."""
 
 import asyncio
-import secrets
 import time
 
-from modelyard.checks.prompts import long_prompt
+from modelyard.checks.prompts import timed_prompt
 from modelyard.checks.workloads import INPUT_TOKENS, OUTPUT_TOKENS
 from modelyard.schemas.engine_benchmark import Workload
 from modelyard.schemas.generation import Options, Sampling
@@ -29,8 +28,7 @@ async def best_time(
     options = Options(sampling, workload.replies, ignore_eos=True)
     times: list[float] = []
     while len(times) < _ROUNDS and sum(times) < _ENOUGH_SECONDS:
-        seed = secrets.randbits(64)  # A fresh prompt defeats prefix caching.
-        prompt = await asyncio.to_thread(long_prompt, endpoint, workload.input_tokens, seed)
+        prompt = await asyncio.to_thread(timed_prompt, endpoint, workload.input_tokens)
         started = time.perf_counter()
         try:
             async with asyncio.timeout(time_limit):

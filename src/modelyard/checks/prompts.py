@@ -1,6 +1,7 @@
 """The prompts that checks use when the user gives none."""
 
 import random
+import secrets
 from bisect import bisect_right
 
 from modelyard.schemas.generation import Prompt
@@ -46,6 +47,7 @@ _DID = ("counted", "sold", "repaired", "painted", "ordered", "lost", "weighed", 
 _WHAT = ("lanterns", "maps", "barrels", "violins", "ladders", "clocks", "carpets", "bicycles")
 _WHERE = ("Lisbon", "Nairobi", "Osaka", "Quito", "Tallinn", "Perth", "Halifax", "Pune")
 _WHEN = ("at dawn", "before the storm", "on market day", "in late spring", "after the festival")
+_REPEAT = "Repeat the ledger from its start:"
 
 
 def as_prompt(endpoint: TextEndpoint, text: str) -> Prompt:
@@ -66,19 +68,22 @@ def ledger(count: int, seed: int) -> list[str]:
     return words
 
 
-def long_prompt(endpoint: TextEndpoint, tokens: int, seed: int) -> Prompt:
+def long_prompt(endpoint: TextEndpoint, tokens: int, seed: int, task: str = _REPEAT) -> Prompt:
     """Return a prompt of nearly `tokens` tokens that shares no prefix with another seed's.
 
-    It ends by asking for its own beginning, so that the reply attends to distant positions.
+    By default it asks for its own beginning, so that the reply attends to distant positions.
     """
     words = ledger(tokens, seed)
 
     def truncated(count: int) -> Prompt:
-        return as_prompt(
-            endpoint, " ".join(words[:count]) + "\n\nRepeat the ledger from its start:"
-        )
+        return as_prompt(endpoint, f"{' '.join(words[:count])}\n\n{task}")
 
     def length(count: int) -> int:
         return endpoint.length_of(truncated(count))
 
     return truncated(max(bisect_right(range(len(words)), tokens, key=length) - 1, 1))
+
+
+def timed_prompt(endpoint: TextEndpoint, tokens: int) -> Prompt:
+    """Return a new prompt that asks for no copy, to defeat prefix caching and prompt lookup."""
+    return long_prompt(endpoint, tokens, secrets.randbits(64), "Now tell a story about the moon:")

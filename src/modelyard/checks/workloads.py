@@ -10,7 +10,7 @@ from itertools import cycle
 from typing import Any, NamedTuple, TypeVar
 
 from modelyard.checks.images import built_in_images
-from modelyard.checks.prompts import ledger, long_prompt
+from modelyard.checks.prompts import ledger, timed_prompt
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.validation import parse
 from modelyard.schemas.generation import Delta, Options, Sampling
@@ -70,8 +70,7 @@ def typical_request(
 async def _generate(endpoint: TextEndpoint, input_tokens: int, output_tokens: int) -> Timing:
     max_prompt_tokens = endpoint.launch.context - output_tokens - 1
     length = min(input_tokens, endpoint.max_input_tokens, max_prompt_tokens)
-    # Each prompt has a fresh seed, so that prefix caching never helps.
-    prompt = await asyncio.to_thread(long_prompt, endpoint, length, secrets.randbits(64))
+    prompt = await asyncio.to_thread(timed_prompt, endpoint, length)
     options = Options(Sampling(max_tokens=output_tokens, stop=[]), ignore_eos=True, streamed=False)
     started, first_token, reply = time.perf_counter(), None, Delta(0)
     prepared = await endpoint.prepare(prompt)

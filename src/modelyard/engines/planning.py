@@ -8,7 +8,7 @@ from typing import Any
 
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.text import format_bytes, pluralize
-from modelyard.schemas.checkpoint import Shape
+from modelyard.schemas.checkpoint import Draft, Shape
 from modelyard.schemas.launch import Launch, ResourceOverrides
 
 _MIN_DEFAULT_CONTEXT = 1024
@@ -27,6 +27,8 @@ class LaunchRequest:
     # Whether the defaults may be reduced, to leave memory for the next release.
     may_reduce_slots: bool = False
     may_reduce_context: bool = False
+    speculative: bool = True
+    draft: Draft | None = None
     # Empty until the artifact has been packaged.
     artifact: str = ""
     weights: str = ""

@@ -22,6 +22,7 @@ ENGINES: dict[str, type[Engine]] = {
     engine.name: engine
     for engine in (OpenVino, LlamaCpp, Vllm, Transformers, OnnxEngine, FlowEngine, JudgeEngine)
 }
+DRAFTING_ENGINE = OpenVino.name  # The only one that can use a draft model.
 
 
 class Selection(NamedTuple):
@@ -77,6 +78,9 @@ def select_launches(
     reason = ""
     if len(engines) == 1:
         reason = f"Only {engines[0].name} runs this artifact."
+    elif request.draft:
+        engines = [ENGINES[DRAFTING_ENGINE](settings)]
+        reason = f"Only {DRAFTING_ENGINE} can use a draft model."
     elif requested != AUTO_ENGINE:
         engines, reason = [ENGINES[requested](settings)], f"The spec names {requested}."
     elif pinned := [engine for engine in engines if engine.is_pinned()]:

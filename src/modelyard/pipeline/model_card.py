@@ -32,7 +32,7 @@ def write_model_card(
     release: Release, inputs: Inputs, bundle: Bundle, files: Sequence[File], warnings: Sequence[str]
 ) -> str:
     report = ReleaseReport(release)
-    licenses = [inputs.checkpoint.license, bundle.license, *(p.license for p in inputs.parts)]
+    licenses = [inputs.checkpoint.license, bundle.license, *(p.license for p in inputs.lineage)]
     license = next(filter(None, licenses), "")
     rows = ((row.name, row.measured, row.limit, row.verdict) for row in report.rows())
     lines = [
@@ -54,7 +54,7 @@ def write_model_card(
 
 
 def _front_matter(release: Release, inputs: Inputs, bundle: Bundle, license: str) -> dict[str, Any]:
-    on_hub = [part.location for part in reversed(inputs.parts) if part.origin == "hub"]
+    on_hub = [part.location for part in reversed(inputs.lineage) if part.origin == "hub"]
     fields = {
         "license": license,
         "base_model": next(iter(on_hub), None),

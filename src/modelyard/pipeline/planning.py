@@ -10,8 +10,9 @@ from modelyard.core.digest import digest_of
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.settings import Settings
 from modelyard.core.text import format_bytes
+from modelyard.engines.base import Engine
 from modelyard.engines.planning import LaunchRequest
-from modelyard.engines.registry import default_engine
+from modelyard.engines.registry import DRAFTING_ENGINE, default_engine
 from modelyard.kinds import kind_of
 from modelyard.kinds.base import overrides_of
 from modelyard.packaging import PACKAGER_VERSION
@@ -99,7 +100,9 @@ def recipe_key(inputs: Inputs, quant: str) -> str:
     recipe = Recipe(quant=quant, packager=PACKAGER_VERSION), *FORMATS[inputs.format].cache_key
     # Artifacts of the first revision were stored under a key without their encoding.
     encoding = [inputs.encoding] if inputs.encoding and inputs.encoding.revision else []
-    return digest_of(inputs.checkpoint.content, original, *recipe, *inputs.samples, *encoding)
+    draft = [{"draft": inputs.draft.checkpoint.content}] if inputs.draft else []
+    extras = *inputs.samples, *encoding, *draft
+    return digest_of(inputs.checkpoint.content, original, *recipe, *extras)
 
 
 def provenance_of(inputs: Inputs, quant: str) -> Provenance:
@@ -114,6 +117,10 @@ def provenance_of(inputs: Inputs, quant: str) -> Provenance:
     )
 
 
+def engine_to_plan_for(spec: Spec, inputs: Inputs, settings: Settings) -> Engine:
+    return default_engine(inputs.format, DRAFTING_ENGINE if inputs.draft else spec.engine, settings)
+
+
 def launch_request(spec: Spec, inputs: Inputs, artifact: Manifest | int) -> LaunchRequest:
     """Return the request to serve an artifact, or one that is known only by its estimated size."""
     if isinstance(artifact, int):
@@ -125,7 +132,7 @@ def launch_request(spec: Spec, inputs: Inputs, artifact: Manifest | int) -> Laun
 def _require_quant(spec: Spec, inputs: Inputs, quant: str, settings: Settings) -> None:
     if not inputs.ready_made:
         FORMATS[inputs.format].require_writable(inputs.shape, quant)
-    default_engine(inputs.format, spec.engine, settings).require_quant(quant, overrides_of(spec))
+    engine_to_plan_for(spec, inputs, settings).require_quant(quant, overrides_of(spec))
 
 
 def _require_memory(
@@ -136,7 +143,7 @@ def _require_memory(
     artifact: Manifest | int,
 ) -> None:
     request = launch_request(spec, inputs, artifact)
-    engine = default_engine(inputs.format, spec.engine, replica_manager.settings)
+    engine = engine_to_plan_for(spec, inputs, replica_manager.settings)
     launch = engine.place(engine.plan(request), request.overrides)
 
     def require_fit(session: Session) -> None:
@@ -162,7 +169,7 @@ def _require_quantizer(inputs: Inputs, quant: str, settings: Settings) -> None:
 
 
 def _require_disk(inputs: Inputs, quant: str, store: ArtifactStore) -> None:
-    packaging = artifact_bytes(inputs, quant)
+    packaging = artifact_bytes(inputs, quant) + (inputs.draft.bytes if inputs.draft else 0)
     if _needs_quantizer(inputs, quant):  # A K-quant is made from a temporary unquantized copy.
         packaging += inputs.checkpoint.parts[0].loaded_bytes
     needs = {cache_folder(): sum(map(bytes_to_download, inputs.parts)), store.root: packaging}

@@ -11,6 +11,7 @@ from modelyard.schemas.tasks import Task
 
 Form = Literal["weights", "adapter", "gguf", "onnx", "flow", "outside"]
 SHA256 = r"^[0-9a-f]{64}$"
+DRAFT_QUANT, DRAFT_WEIGHTS = "q8_0", "draft.gguf"  # How an artifact holds a draft model.
 _ENGINE_BYTES = 300_000_000
 _BATCH_TOKENS = 512  # An engine allocates logits for this many tokens.
 
@@ -101,6 +102,18 @@ class Shape(BaseModel, frozen=True):
         return weights + self.cache_bytes(cached_tokens, slots) + _ENGINE_BYTES + logits
 
 
+class Draft(BaseModel, frozen=True):
+    """A draft model for speculative decoding. It is packaged into the served model's artifact."""
+
+    checkpoint: Checkpoint
+    shape: Shape
+    bytes: int  # An estimate of its packaged weights.
+
+    def memory_bytes(self, context: int) -> int:
+        """Estimate what it adds to a replica. It drafts for one sequence at a time."""
+        return self.bytes + self.shape.cache_bytes(context, 1)
+
+
 class Candidate(BaseModel, frozen=True):
     """A quantization to try, and its result."""
 
@@ -123,6 +136,7 @@ class Inputs(BaseModel, frozen=True):
     ready_made: str | None = None  # The quantization of weights that are released unchanged.
     encoding: Encoding | None = None
     samples: list[Any] = []  # The requests that a flow is warmed up with.
+    draft: Draft | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -143,7 +157,12 @@ class Inputs(BaseModel, frozen=True):
 
     @property
     def parts(self) -> list[Checkpoint]:
-        """Every checkpoint that the release reads: its own, its original, and their bases."""
+        """Every checkpoint that the release reads, a draft model's included."""
+        return [*self.lineage, self.draft.checkpoint] if self.draft else self.lineage
+
+    @property
+    def lineage(self) -> list[Checkpoint]:
+        """The checkpoints that the model comes from: its own, its original, and their bases."""
         original = self.original.parts if self.original else []
         own = self.checkpoint.parts
         return own + [part for part in original if part not in own]

@@ -30,12 +30,16 @@ class Launch(BaseModel, frozen=True):
     gpus: int = 0  # The number of NVIDIA GPUs.
     gpu_bytes: int = 0  # The memory budget on each GPU.
     cache_bytes: int = 0  # The size of the KV cache, for engines that take it in bytes.
+    speculative: bool = True  # Whether an engine that has speculative decoding uses it.
+    draft: str = ""  # The artifact's file with a draft model, if the engine uses one.
 
     @property
     def replica_set(self) -> str:
         sizes = self.context, self.slots, self.cache_tokens
         placement = self.device, self.gpus
-        return _set_name(self.artifact, self.engine, self.tuning, sizes, placement, self.owner)
+        parts = self.artifact, self.engine, self.tuning, sizes, placement, self.owner
+        # A draft model is part of the artifact. Running sets are named without the default.
+        return _set_name(*parts) if self.speculative else _set_name(*parts, "no speculation")
 
 
 @lru_cache(maxsize=1024)  # This is on the path of every request.

@@ -21,7 +21,7 @@ class OutputProcessor:
     ) -> None:
         self._index, self._options, self._vocabulary = index, options, vocabulary
         self._grammar = grammar.copy() if grammar else None
-        self._tokens_left = options.sampling.max_tokens or 1
+        self.tokens_left = options.sampling.max_tokens or 1
         banned = vocabulary.end_tokens if options.ignore_eos else ()
         self._sampler = Sampler(options, index, prompt, banned)
         # This holds text back while a multi-byte character is incomplete.
@@ -32,9 +32,9 @@ class OutputProcessor:
         id = self._sampler.sample(logits, self._grammar.token_mask() if self._grammar else None)
         if self._grammar:
             self._grammar.accept_token(id)
-        self._tokens_left -= 1
+        self.tokens_left -= 1
         is_eos = id in self._vocabulary.end_tokens
-        finish: Finish | None = "stop" if is_eos else None if self._tokens_left else "length"
+        finish: Finish | None = "stop" if is_eos else None if self.tokens_left else "length"
         text = "" if is_eos else self._detokenizer.decode(self._vocabulary.piece(id))
         return Delta(self._index, text, [self._with_logprobs(id, logits)], 1, finish)
 

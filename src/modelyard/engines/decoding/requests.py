@@ -27,6 +27,7 @@ class RequestState:
     unstarted: list[OutputProcessor]  # One for each of the `n` choices that has no sequence yet.
     streamed: bool
     scoring: Scoring | None = None  # If set, the prompt is scored and nothing is sampled.
+    speculative: bool = True  # Whether the engine may check drafts for it.
     closed: bool = False  # Any thread may set this, to abort the request.
     buffer: list[Delta] = field(default_factory=list)
     flushed_at: float = -math.inf

@@ -4,6 +4,7 @@ The gateway imports only this module and `support`. The other modules run in the
 """
 
 import os
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -14,11 +15,12 @@ from modelyard.engines.decoding.client import DecodingReplica
 from modelyard.engines.openvino import support
 from modelyard.engines.planning import LaunchRequest
 from modelyard.packaging.gguf.header import Header
+from modelyard.schemas.checkpoint import DRAFT_WEIGHTS
 from modelyard.schemas.launch import Command, Launch, Opener, ResourceOverrides
 
 # Slots share one paged KV cache, so an unused slot costs almost nothing.
 _DEFAULT_SLOTS = 16
-_REVISION = 1  # Increment this whenever our server's speed or outputs change.
+_REVISION = 2  # Increment this whenever our server's speed or outputs change.
 
 
 class OpenVino(Engine):
@@ -40,7 +42,11 @@ class OpenVino(Engine):
         if request.overrides.gpus:
             message = "The OpenVINO engine runs only on the CPU."
             raise ModelyardError(Code.UNSUPPORTED, message, "Remove `gpus` from the spec.")
-        return super().plan(request)
+        draft = request.draft
+        draft_bytes = draft.memory_bytes(request.context) if draft else 0
+        speculation = {"speculative": request.speculative, "draft": DRAFT_WEIGHTS if draft else ""}
+        planned = super().plan(replace(request, weights_bytes=request.weights_bytes + draft_bytes))
+        return planned.model_copy(update=speculation)
 
     def launches(
         self, planned: Launch, weights: Opener, overrides: ResourceOverrides
@@ -51,22 +57,32 @@ class OpenVino(Engine):
         sizes = {
             "slots": overrides.slots or max(planned.slots, _DEFAULT_SLOTS),
             "cache_tokens": planned.context * planned.slots,
-            # The weights are in memory twice: as loaded, and repacked for the CPU's kernels.
-            "memory_bytes": planned.memory_bytes + size,
+            # The kernels widen each block's scale to float32, which adds a ninth to 4-bit weights.
+            "memory_bytes": planned.memory_bytes + size // 9,
         }
         return [planned.model_copy(update=sizes | {"tuning": t}) for t in support.tunings()]
 
     def command(self, launch: Launch, folder: Path) -> Command:
-        flags = {
+        flags: dict[str, object] = {
             "--model": folder / launch.weights,
             "--host": "{host}",
             "--port": "{port}",
             "--context": launch.context,
             "--cache-tokens": launch.cache_tokens,
             "--threads": self.environment.cores,
-        } | ({"--tuning": launch.tuning} if launch.tuning else {})
+        }
+        if launch.tuning:
+            flags["--tuning"] = launch.tuning
+        if launch.draft:
+            flags["--draft-model"] = folder / launch.draft
+        if not launch.speculative:
+            flags["--speculation"] = "off"
         argv = [self.environment.python, "-P", "-m", __name__, *as_arguments(flags)]
-        return Command(argv=argv, env={"REPLICA_KEY": "{key}"})
+        env = {"REPLICA_KEY": "{key}"}
+        # The replica writes its weights to a temporary file, and /tmp is often in memory.
+        if self.environment.shares_filesystem:
+            env["TMPDIR"] = str(self.settings.home)
+        return Command(argv=argv, env=env, disk_bytes=2 * launch.memory_bytes)
 
     def connect(
         self, launch: Launch, connection: ReplicaConnection, folder: Path

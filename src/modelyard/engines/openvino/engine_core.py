@@ -1,5 +1,6 @@
 """The engine's loop, on its own thread: schedule a batch, run the forward pass, and sample."""
 
+import time
 from queue import SimpleQueue
 
 from modelyard.core.errors import ModelyardError
@@ -7,14 +8,21 @@ from modelyard.engines.decoding.output_processor import OutputProcessor, require
 from modelyard.engines.decoding.requests import OnOutputs, RequestState, StepOutputs
 from modelyard.engines.openvino.model_runner import ModelRunner
 from modelyard.engines.openvino.scheduler import ScheduledChunk, Sequence, SequenceScheduler
+from modelyard.engines.openvino.speculation.speculator import Speculator
 from modelyard.engines.sampler import Floats
 from modelyard.schemas.generation import Delta
 
 
 class EngineCore:
-    def __init__(self, runner: ModelRunner, num_blocks: int, on_outputs: OnOutputs) -> None:
+    def __init__(
+        self,
+        runner: ModelRunner,
+        num_blocks: int,
+        speculator: Speculator | None,
+        on_outputs: OnOutputs,
+    ) -> None:
         self.input_queue: SimpleQueue[RequestState] = SimpleQueue()
-        self._runner, self._on_outputs = runner, on_outputs
+        self._runner, self._speculator, self._on_outputs = runner, speculator, on_outputs
         self._scheduler = SequenceScheduler(num_blocks, runner.copy_block)
         self._requests: dict[Sequence, RequestState] = {}
         self._processors: dict[Sequence, OutputProcessor] = {}
@@ -37,18 +45,41 @@ class EngineCore:
         self._scheduler.add(sequence)
 
     def _step(self) -> StepOutputs:
-        batch, outputs, updated = self._scheduler.schedule(), StepOutputs(), set()
-        for chunk, logits in zip(batch, self._runner.forward(batch), strict=True):
+        batch = self._scheduler.schedule()
+        if self._speculator and self._can_speculate(batch):
+            return self._speculative_step(self._speculator, batch[0])
+        if self._speculator:
+            self._speculator.record_other(sum(chunk.end - chunk.start for chunk in batch))
+        return self._process(batch, self._runner.forward(batch))
+
+    def _can_speculate(self, batch: list[ScheduledChunk]) -> bool:
+        """Return whether one sequence is decoding alone. A batch leaves no time to spare."""
+        sequence, start, *_ = batch[0]
+        request = self._requests[sequence]
+        is_decoding = len(request.prompt) <= start == len(sequence.token_ids) - 1
+        return len(batch) == 1 and is_decoding and request.speculative
+
+    def _speculative_step(self, speculator: Speculator, chunk: ScheduledChunk) -> StepOutputs:
+        draft = speculator.draft(chunk.sequence, self._processors[chunk.sequence].tokens_left - 1)
+        chunk, started = self._scheduler.with_draft(chunk, draft), time.perf_counter()
+        logits = self._runner.forward([chunk])
+        seconds, outputs = time.perf_counter() - started, self._process([chunk], logits)
+        sampled = chunk.sequence.token_ids[chunk.start + 1 :]
+        speculator.record(chunk.end - chunk.start, seconds, sampled)
+        return outputs
+
+    def _process(self, batch: list[ScheduledChunk], all_logits: list[Floats]) -> StepOutputs:
+        outputs, updated = StepOutputs(), set()
+        for chunk, logits in zip(batch, all_logits, strict=True):
             self._scheduler.mark_computed(chunk)
             request = self._requests[chunk.sequence]
             if request.closed or chunk.end <= chunk.sequence.first_logits:
                 continue
             try:
-                require_finite(logits)
                 if request.scoring:
                     request.buffer.append(self._score(chunk, request, logits))
                 else:
-                    request.buffer += self._sample(chunk.sequence, request, logits[0])
+                    self._decode(chunk, request, logits)
                 updated.add(request)
             except ModelyardError as error:  # Only this request fails.
                 outputs[request], request.closed = error, True
@@ -57,8 +88,19 @@ class EngineCore:
                 outputs[request] = request.flush()
         return outputs
 
+    def _decode(self, chunk: ScheduledChunk, request: RequestState, logits: Floats) -> None:
+        """Sample a token, and one more for as long as the sampled tokens equal the draft's."""
+        sequence = chunk.sequence
+        request.buffer += self._sample(sequence, request, logits[0])
+        for guess, row in zip(chunk.draft, logits[1:], strict=True):
+            if sequence not in self._requests or sequence.token_ids[-1] != guess:
+                return
+            self._scheduler.mark_computed(chunk)
+            request.buffer += self._sample(sequence, request, row)
+
     def _sample(self, parent: Sequence, request: RequestState, logits: Floats) -> list[Delta]:
         """Append a token to a sequence. Right after prefill, fork it for each further choice."""
+        require_finite(logits)
         sequences = [parent]
         while request.unstarted:
             sequences.append(self._register(self._scheduler.fork(parent), request))
@@ -72,6 +114,7 @@ class EngineCore:
     def _score(self, chunk: ScheduledChunk, request: RequestState, logits: Floats) -> Delta:
         """Score the prompt tokens that a chunk predicts, so that no logits outlive the step."""
         assert request.scoring
+        require_finite(logits)
         targets = request.prompt[chunk.end + 1 - len(logits) : chunk.end + 1]
         tokens = list(map(request.scoring.score, targets, logits))
         chunk.sequence.logits_from = chunk.end  # If it is preempted, these are not scored again.

@@ -36,11 +36,12 @@ class ScheduledChunk(NamedTuple):
 
     sequence: Sequence
     start: int
-    end: int
+    end: int  # With a draft, this is past the sequence's last token.
+    draft: tuple[int, ...] = ()  # Guesses at the tokens that follow the one to decode.
 
     @property
     def token_ids(self) -> list[int]:
-        return self.sequence.token_ids[self.start : self.end]
+        return [*self.sequence.token_ids[self.start : self.end], *self.draft]
 
     @property
     def num_logits(self) -> int:
@@ -100,11 +101,21 @@ class SequenceScheduler:
                 self._preempt_newest()
         return batch
 
+    def with_draft(self, chunk: ScheduledChunk, draft: list[int]) -> ScheduledChunk:
+        """Extend a chunk that decodes, unless the KV cache has no room. This preempts nothing."""
+        if not self._allocate_blocks(chunk.sequence, len(draft)):
+            return chunk
+        return chunk._replace(end=chunk.end + len(draft), draft=tuple(draft))
+
     def mark_computed(self, chunk: ScheduledChunk) -> None:
-        """Record a chunk's forward pass, and add the blocks that it filled to the prefix cache."""
+        """Record a chunk's forward pass, and add the blocks that it filled to the prefix cache.
+
+        Of a draft, this counts only the tokens that have been appended to the sequence. The next
+        step overwrites the rest.
+        """
         sequence = chunk.sequence
-        sequence.num_computed = chunk.end
-        for block in sequence.block_table[len(sequence.block_hashes) : chunk.end // BLOCK_SIZE]:
+        sequence.num_computed = end = min(chunk.end, len(sequence.token_ids))
+        for block in sequence.block_table[len(sequence.block_hashes) : end // BLOCK_SIZE]:
             sequence.block_hashes.append(sequence.next_block_hash())
             self._pool.cache(block, sequence.block_hashes[-1])
 
@@ -135,8 +146,8 @@ class SequenceScheduler:
         self._free_blocks(sequence)
         self._waiting.appendleft(sequence)
 
-    def _allocate_blocks(self, sequence: Sequence) -> bool:
-        missing = blocks_needed(len(sequence.token_ids)) - len(sequence.block_table)
+    def _allocate_blocks(self, sequence: Sequence, draft_length: int = 0) -> bool:
+        missing = blocks_needed(len(sequence.token_ids) + draft_length) - len(sequence.block_table)
         if missing > self._pool.num_free:
             return False
         sequence.block_table += [self._pool.allocate() for _ in range(missing)]

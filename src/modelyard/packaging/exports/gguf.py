@@ -16,6 +16,7 @@ from modelyard.packaging.gguf import prebuilt
 from modelyard.packaging.gguf.header import Header, read_header
 from modelyard.packaging.gguf.metadata import TokenId, Value, edited_header
 from modelyard.schemas.artifact import PROMPTING, TOKENIZER
+from modelyard.schemas.checkpoint import DRAFT_WEIGHTS
 
 _CHAT_TEMPLATE = "tokenizer.chat_template"
 _END_TOKEN_ROLES = ("eos", "eot", "eom")
@@ -27,7 +28,7 @@ _SAMPLER_ORDER = "penalties;top_k;temperature;top_p;min_p"
 def export_gguf(source: ExportSource) -> Bundle:
     manifest = source.manifest
     (file,) = (file for file in manifest.files if file.name == manifest.weights)
-    other_parts = source.copies(without=(file.name, PROMPTING, TOKENIZER))
+    other_parts = source.copies(without=(file.name, DRAFT_WEIGHTS, PROMPTING, TOKENIZER))
     with source.store.open(manifest.digest, file) as stream:
         header = read_header(stream, file.name)
         changes = _sampling_fields(source) | _token_fields(source)

@@ -6,7 +6,6 @@ from pathlib import Path
 from modelyard.checks.subject import Cache
 from modelyard.core.files import write_atomically
 from modelyard.core.text import format_bytes
-from modelyard.engines.registry import default_engine
 from modelyard.jobs.runner import JobRunner
 from modelyard.jobs.specs import FetchJob, PackageAndStoreJob, PackagingJob, StoreJob
 from modelyard.kinds import kind_of
@@ -43,6 +42,8 @@ async def fetch(recorder: ReleaseRecorder, jobs: JobRunner, cache: Cache) -> Sta
     checkpoints = [inputs.checkpoint]
     if inputs.original and inputs.original != inputs.checkpoint:
         checkpoints.append(inputs.original)
+    if inputs.draft:
+        checkpoints.append(inputs.draft.checkpoint)
     result = await jobs.run(FetchJob(checkpoints=checkpoints), recorder.progress)
     if result.downloaded:
         return f"Downloaded {format_bytes(result.downloaded)}."
@@ -79,7 +80,7 @@ async def store(recorder: ReleaseRecorder, jobs: JobRunner, cache: Cache) -> Sta
         job = StoreJob(contents=contents, provenance=provenance)
         manifest = await jobs.run(job, recorder.progress)
         await cache.put(planning.MANIFEST_CACHE, _recipe_key(release), manifest)
-    engine = default_engine(release.inputs.format, release.spec.engine, jobs.environment.settings)
+    engine = planning.engine_to_plan_for(release.spec, release.inputs, jobs.environment.settings)
     request = planning.launch_request(release.spec, release.inputs, manifest)
     launch = await asyncio.to_thread(engine.plan, request)
     await recorder.apply(transitions.attach_artifact, manifest, launch)
