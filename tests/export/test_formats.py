@@ -1,19 +1,33 @@
 """Each format's export, without a server. The model card's own examples are run."""
 
+import base64
 import re
+from io import BytesIO
+from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 import transformers
+from PIL import Image
 
+from modelyard.core.progress import ignore_progress
+from modelyard.engines.onnx.pixels import build_pixel_values
 from modelyard.packaging.exports import ollama
 from modelyard.packaging.exports.registry import EXPORTERS
 from modelyard.packaging.formats import FORMATS, format_of
 from modelyard.packaging.sources.licenses import license_in_card
 from modelyard.pipeline.export import Download, export_source
+from modelyard.schemas.artifact import Contents
+from modelyard.schemas.encoding import ENCODING_FILE
+from modelyard.schemas.images import PREPROCESSING_FILE, Preprocessing
 from modelyard.schemas.spec import Generation
+from modelyard.serving.image_decoding import preprocess
 from modelyard.serving.prompter import Prompter
+from modelyard.storage.artifacts import ArtifactStore
+from tests.storage.test_artifacts import PROVENANCE
 from tests.support import checkpoints, encoders
+from tests.support.images import data_url, encoded
 from tests.support.packaged import Packaged
 from tests.support.sentence_transformers import write_embedder
 from tests.support.servers import HELLO
@@ -140,3 +154,29 @@ def test_a_malformed_card_names_no_license(tmp_path, card):
     (tmp_path / "README.md").write_bytes(card)
 
     assert license_in_card(tmp_path / "README.md") == ""
+
+
+@pytest.mark.parametrize("resize", [20, (30, 10)], ids=["shorter edge", "padded"])
+def test_the_cards_example_prepares_an_image_as_the_gateway_does(tmp_path, run_example, resize):
+    steps = Preprocessing(
+        resize=resize, resample=3, crop=(16, 12), scale=[1, 2, 3], offset=[4, 5, 6], is_bgr=True
+    )
+    (files := tmp_path / "files").mkdir()
+    (files / PREPROCESSING_FILE).write_text(steps.model_dump_json())
+    (files / ENCODING_FILE).write_text('{"task": "classify_image", "max_tokens": 0}')
+    identity = """<ir_version: 10, opset_import: ["": 20]>
+        graph (float[B, 3, 12, 16] pixel_values) => (float[B, 3, 12, 16] output) {
+            output = Identity(pixel_values)
+        }"""
+    onnx.save(onnx.parser.parse_model(identity), files / "model.onnx")
+    contents = Contents(task="classify_image", weights="model.onnx", quant="f32", bytes=0)
+    store = ArtifactStore(tmp_path / "store")
+    manifest = store.publish(files, contents, PROVENANCE, ignore_progress)
+    artifact = SimpleNamespace(store=store, manifest=manifest)
+    image = encoded(Image.frombytes("RGBA", (37, 25), np.random.default_rng(0).bytes(3700)))
+
+    run = run_example(write(artifact, bundle_of(artifact), tmp_path / "out"))["run"]
+
+    (pixels,) = preprocess([data_url(image)], steps)
+    expected = build_pixel_values([base64.b64decode(pixels)], steps)
+    np.testing.assert_allclose(run(BytesIO(image)), expected[0])
