@@ -8,7 +8,7 @@ from modelyard import ModelyardError, Spec
 from modelyard.checks import registry
 from modelyard.checks.runner import run_check
 from modelyard.schemas.suites import Case
-from tests.support.scripted_models import ScriptedPool, SubjectOf
+from tests.support.scripted_models import ScriptedImageModel, ScriptedPool, SubjectOf
 
 NOT_FINITE, SILENT = ("NaN", "infinity"), ("no data", "empty replies")
 FILE = {"file": "cases.jsonl"}
@@ -16,10 +16,12 @@ FILE = {"file": "cases.jsonl"}
 GATES = {
     "KlFidelity": ({}, (*NOT_FINITE, "no data")),
     "OutputFidelity": ({}, NOT_FINITE),
+    "ImageFidelity": ({}, NOT_FINITE),
     "Stress": ({"max_latency": 60}, ("no data",)),
     "Eval": (FILE | {"grader": "regex", "min_score": 0.5}, SILENT),
     "GenerativeSanity": ({}, (*NOT_FINITE, *SILENT)),
     "EncoderSanity": ({}, NOT_FINITE),
+    "ImageSanity": ({}, NOT_FINITE),
     "Safety": ({"min_score": 0.5, "prompts": ["Hi"]}, (*NOT_FINITE, *SILENT)),
     "StartupCheck": ({"max_seconds": 60}, ()),
     "GoldenCheck": ({"file": "prompts.txt"}, SILENT),
@@ -41,10 +43,11 @@ def verdict(request, tmp_path, monkeypatch):
     )
     (tmp_path / "prompts.txt").write_text("Well?\n")
     chat, classifier = map(request.getfixturevalue, ("scripted_chat", "scripted_classifier"))
+    models = chat, classifier, ScriptedImageModel(tmp_path)
 
     async def run(name, fault=""):
         check, (config, _) = CHECKS[name], GATES[name]
-        model = chat if "chat" in check.tasks else classifier
+        model = next(each for each in models if each.inputs.task in check.tasks)
         table = {check.name: config}
         spec = Spec(source="any", checks=table if check.in_releases else {})
         tables = spec.checks if check.in_releases else Case(name="case", source="any", **table)

@@ -17,13 +17,21 @@ from modelyard.checks.prompts import ledger
 from modelyard.checks.subject import Subject
 from modelyard.core.progress import ignore_progress
 from modelyard.core.settings import Settings
-from modelyard.jobs.specs import EncodeJob
+from modelyard.engines.onnx.pixels import build_pixel_values
+from modelyard.jobs.specs import ClassifyImagesJob, EncodeJob
+from modelyard.packaging.image_classifiers import read_head
+from modelyard.packaging.image_processors import read_preprocessing
 from modelyard.schemas.artifact import Prompting
+from modelyard.schemas.checkpoint import Checkpoint
+from modelyard.schemas.encoding import ENCODING_FILE
 from modelyard.schemas.generation import Delta, Token
+from modelyard.schemas.images import PREPROCESSING_FILE, ImageOutputs
 from modelyard.schemas.scoring import EncoderOutputs, ScoringResult
 from modelyard.schemas.spec import Generation
 from modelyard.serving.encoder import EncoderEndpoint
 from modelyard.serving.engine_endpoint import EngineEndpoint
+from modelyard.serving.image_classifier import ImageClassifierEndpoint
+from modelyard.serving.image_decoding import preprocess
 from modelyard.serving.prompter import Prompter
 from modelyard.serving.traffic import Traffic
 
@@ -57,7 +65,7 @@ class ScriptedPool:
         return [Token(id, self.logprob(ids)) for id in ids[first:]]
 
     async def predict(self, rows, tokens):
-        outputs = [sound_output(row.ids) for row in rows]
+        outputs = [sound_output(seed_of(row)) for row in rows]
         if self.fault:
             outputs = [np.full_like(each, self.logprob(())) for each in outputs]
         return [base64.b64encode(each.tobytes()).decode() for each in outputs]
@@ -67,8 +75,13 @@ class ScriptedPool:
         yield SimpleNamespace(tokenize=lambda text: asyncio.sleep(0))
 
 
-def sound_output(ids):
-    return (9 * np.random.default_rng(ids).normal(size=2)).astype("<f4")
+def seed_of(row):
+    """Return a text's token ids, or a checksum of an image's pixels."""
+    return zlib.crc32(row.encode()) if isinstance(row, str) else row.ids
+
+
+def sound_output(seed):
+    return (9 * np.random.default_rng(seed).normal(size=2)).astype("<f4")
 
 
 @dataclass
@@ -89,6 +102,30 @@ class ScriptedModel:
         launch = self.launch.model_copy(update={"context": context})
         endpoint = EngineEndpoint(launch, Generation(), self.prompter, lambda: pool, _find_reward)
         return endpoint.with_settings(spec.generation if spec else Generation())
+
+
+class ScriptedImageModel:
+    """An image classifier's real preprocessing. `misread` changes the release's own steps."""
+
+    def __init__(self, folder, **misread):
+        encoding = read_head({}, "It")
+        self.folder, self._steps = folder, read_preprocessing({"size": 32}, "resnet", "It")
+        original = Checkpoint(origin="folder", location="any", form="weights", files=[])
+        self.inputs = SimpleNamespace(task=encoding.task, encoding=encoding, original=original)
+        (folder / ENCODING_FILE).write_text(encoding.model_dump_json())
+        own = self._steps.model_copy(update=misread)
+        (folder / PREPROCESSING_FILE).write_text(own.model_dump_json())
+
+    def endpoint(self, pool, spec=None):
+        return ImageClassifierEndpoint(None, lambda: pool, self.folder)
+
+    def reference(self, job):
+        rows = preprocess(job.images, self._steps)
+        values = build_pixel_values(list(map(base64.b64decode, rows)), self._steps)
+        return ImageOutputs(
+            pixel_values=[each.ravel()[:: job.pixel_stride].tolist() for each in values],
+            logits=[sound_output(seed_of(row)).tolist() for row in rows],
+        )
 
 
 async def _find_reward(name):
@@ -141,6 +178,8 @@ class SubjectOf(Subject):
         return self._endpoint
 
     async def _run_reference(self, job, progress):
+        if isinstance(job, ClassifyImagesJob):
+            return self._model.reference(job)
         if isinstance(job, EncodeJob):
             ids = [self._endpoint.rows.text(text).row.ids for (text,) in job.texts]
             return EncoderOutputs(ids=ids, outputs=[sound_output(each).tolist() for each in ids])

@@ -10,12 +10,14 @@ from modelyard.checks.baseline.memory import MemoryCheck
 from modelyard.checks.baseline.timings import LatencyCheck, StartupCheck, ThroughputCheck
 from modelyard.checks.eval.check import Eval
 from modelyard.checks.fidelity.base import Unverifiable
+from modelyard.checks.fidelity.images import ImageFidelity
 from modelyard.checks.fidelity.kl import KlFidelity
 from modelyard.checks.fidelity.outputs import OutputFidelity
 from modelyard.checks.profile import Profile
 from modelyard.checks.safety import Safety
 from modelyard.checks.sanity.encoders import EncoderSanity
 from modelyard.checks.sanity.generative import GenerativeSanity
+from modelyard.checks.sanity.images import ImageSanity
 from modelyard.checks.stress import Stress
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.text import did_you_mean
@@ -27,11 +29,13 @@ from modelyard.schemas.tasks import Task
 CHECKS: list[AnyCheck] = [
     KlFidelity(),
     OutputFidelity(),
+    ImageFidelity(),
     Unverifiable(),
     Stress(),
     Eval(),  # It precedes sanity, which only warns if the eval has passed.
     GenerativeSanity(),
     EncoderSanity(),
+    ImageSanity(),
     Safety(),
     Profile(),
     StartupCheck(),

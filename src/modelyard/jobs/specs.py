@@ -11,6 +11,7 @@ from modelyard.schemas.artifact import Contents, Manifest, Provenance
 from modelyard.schemas.audit import AuditResult, AuditSample
 from modelyard.schemas.checkpoint import Checkpoint, Inputs
 from modelyard.schemas.encoding import Encoding
+from modelyard.schemas.images import ImageOutputs
 from modelyard.schemas.release import Problem
 from modelyard.schemas.scoring import EncoderOutputs, ScoringRequest, ScoringResult
 from modelyard.storage.artifacts import ArtifactStore
@@ -126,6 +127,18 @@ class ExportJob(JobSpec[Contents]):
         return 4 * _file_bytes(self.checkpoint)
 
 
+class ExportImageClassifierJob(JobSpec[Contents]):
+    kind, result = "export_image_classifier", Contents
+
+    checkpoint: Checkpoint
+    encoding: Encoding
+
+    @property
+    def disk_bytes(self) -> int:
+        """A 16-bit checkpoint doubles as a float32 graph."""
+        return 3 * _file_bytes(self.checkpoint)
+
+
 class AdoptJob(JobSpec[Contents]):
     kind, result = "adopt", Contents
 
@@ -137,7 +150,7 @@ class AdoptJob(JobSpec[Contents]):
         return 2 * _file_bytes(self.checkpoint)
 
 
-PackagingJob = PackageJob | ExportJob | AdoptJob
+PackagingJob = PackageJob | ExportJob | ExportImageClassifierJob | AdoptJob
 
 
 class StoreJob(JobSpec[Manifest]):
@@ -185,6 +198,15 @@ class EncodeJob(JobSpec[EncoderOutputs]):
     texts: list[list[str]]  # Each item is one text or a pair.
 
 
+class ClassifyImagesJob(JobSpec[ImageOutputs]):
+    kind, result = "classify_images", ImageOutputs
+
+    original: Checkpoint
+    encoding: Encoding
+    images: list[str]  # Each is a `data:` URL.
+    pixel_stride: int  # One in so many pixel values is returned.
+
+
 class AuditJob(JobSpec[AuditResult]):
     kind, result = "audit", AuditResult
 
@@ -210,11 +232,13 @@ JOB_SPECS = {
         FetchJob,
         PackageJob,
         ExportJob,
+        ExportImageClassifierJob,
         AdoptJob,
         StoreJob,
         PackageAndStoreJob,
         ScoreJob,
         EncodeJob,
+        ClassifyImagesJob,
         AuditJob,
         FetchTokenizerJob,
     )

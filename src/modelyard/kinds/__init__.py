@@ -6,6 +6,7 @@ from modelyard.kinds.encoder import EncoderKind
 from modelyard.kinds.external import ExternalKind
 from modelyard.kinds.flow import FlowKind
 from modelyard.kinds.generative import GenerativeKind
+from modelyard.kinds.image_classifier import ImageClassifierKind
 from modelyard.kinds.tensor import OnnxFileKind
 from modelyard.packaging.inspection import SubmittedSource
 from modelyard.packaging.sources import Sources
@@ -15,7 +16,14 @@ from modelyard.schemas.spec import Spec
 # A source belongs to the first kind that recognizes it. The last takes whatever is left.
 KINDS: dict[str, ModelKind] = {
     kind.name: kind
-    for kind in (ExternalKind(), FlowKind(), OnnxFileKind(), EncoderKind(), GenerativeKind())
+    for kind in (
+        ExternalKind(),
+        FlowKind(),
+        OnnxFileKind(),
+        ImageClassifierKind(),
+        EncoderKind(),
+        GenerativeKind(),
+    )
 }
 
 

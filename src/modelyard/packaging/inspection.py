@@ -20,7 +20,14 @@ from modelyard.packaging.model_classes import require_text_model
 from modelyard.packaging.sources import Sources
 from modelyard.packaging.sources.base import Source
 from modelyard.schemas.checkpoint import Checkpoint, Form, Shape
-from modelyard.schemas.layout import ADAPTER_CONFIG, CONFIG, has_tokenizer, is_pickled, is_weights
+from modelyard.schemas.layout import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    has_tokenizer,
+    is_image_classifier,
+    is_pickled,
+    is_weights,
+)
 from modelyard.schemas.quant import DEQUANTIZABLE, PREQUANTIZED
 from modelyard.schemas.spec import Spec
 
@@ -205,8 +212,9 @@ def _limit_context(shape: Shape, original: Source) -> Shape:
 def _require_valid_files(model: SourceWithBase) -> None:
     parts = {model.source, model.full_weights}
     weights, can_tokenize = model.full_weights, any(has_tokenizer(p.layout.names) for p in parts)
-    require_text_model(weights.read_json(CONFIG), weights.location, has_tokenizer=can_tokenize)
-    if not can_tokenize:
+    config = weights.read_json(CONFIG)
+    require_text_model(config, weights.location, has_tokenizer=can_tokenize)
+    if not (can_tokenize or is_image_classifier(config)):
         raise ModelyardError(
             Code.INVALID_CHECKPOINT,
             f"{model.source.location} has no tokenizer.",
