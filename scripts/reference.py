@@ -1,5 +1,6 @@
 """Generate docs/reference.md from the code. A test checks that the page is up to date."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,14 @@ from modelyard.core.validation import keys_of
 from modelyard.schemas.policy import Policy
 from modelyard.schemas.spec import Spec
 from modelyard.schemas.suites import Suite
+from modelyard.serving.protocol.fields import (
+    Harmless,
+    Refused,
+    WireModel,
+    field_table,
+    nested_models,
+)
+from modelyard.serving.protocol.registry import REQUESTS
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 
@@ -58,6 +67,33 @@ def _key_rows(model: type[BaseModel]) -> Iterator[str]:
             yield f"| `{key}` | {field.description}{default} |"
 
 
+def _treatments(model: type[WireModel], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each field at every depth, and what is done with it."""
+    for name, field in model.model_fields.items():
+        yield (key := prefix + (field.alias or name)), "Honoured."
+        for inner in nested_models(model).get(name, ()):
+            yield from _treatments(inner, f"{key}.")
+    for name, rule in field_table(model).items():
+        yield prefix + name, _describe(rule)
+
+
+def _describe(rule: Harmless | Refused) -> str:
+    if isinstance(rule, Harmless):
+        return f"Ignored. {rule.reason}"
+    neutral = " or ".join(f"`{json.dumps(value)}`" for value in rule.neutral)
+    return f"400{f' unless it is {neutral}' if neutral else ''}. {rule.remedy}"
+
+
+def _request_rows() -> Iterator[str]:
+    for path, kind in REQUESTS.items():
+        fields: dict[str, list[str]] = {}
+        for name, treatment in dict.fromkeys(_treatments(kind)):
+            fields.setdefault(treatment, []).append(f"`{name}`")
+        yield f"\n### {path}\n\n| Fields | Treatment |\n|---|---|"
+        for treatment in sorted(fields, key=lambda text: "HI4".index(text[0])):
+            yield f"| {', '.join(fields[treatment])} | {treatment} |"
+
+
 def page() -> str:
     root = typer.main.get_command(app)
     lines = [
@@ -80,6 +116,9 @@ def page() -> str:
         "or in `modelyard.toml` in the home. "
         "Variables override the file. `HF_*` and `AWS_*` variables work as usual.\n",
         *_key_rows(Settings),
+        "\n## Request fields\n\nA null never gets a 400 from these tables. "
+        "A field that is not listed is [accepted, and named in a header](api.md#request-fields).",
+        *_request_rows(),
         f"\n## Errors\n\n{EXIT_STATUSES}\n",
         "| Code | HTTP status | Exit status |\n|---|---|---|",
         *(f"| `{code.text}` | {code.http_status} | {code.exit_status} |" for code in Code),

@@ -1,5 +1,6 @@
 """The engine contract, on the built-in llama.cpp, llama-server, each other engine and the fake."""
 
+import re
 from contextlib import aclosing
 
 import httpx2
@@ -9,8 +10,17 @@ import pytest_asyncio
 
 from modelyard.core.settings import Settings
 from modelyard.engines.llamacpp import align_logprobs
-from modelyard.schemas.generation import Delta, Options, Sampling, Token
+from modelyard.engines.registry import ENGINES as ENGINE_CLASSES
+from modelyard.schemas.generation import (
+    Delta,
+    Options,
+    OutputGrammar,
+    Sampling,
+    Token,
+    collect_replies,
+)
 from modelyard.serving.prompter import Prompter
+from modelyard.serving.structured_output import engine_grammar
 from tests.support.fake_engine import FakeEngine
 from tests.support.packaged import Packaged
 from tests.support.servers import engines_of
@@ -20,9 +30,10 @@ PROMPT = [1, 300, 301]
 
 
 ENGINES = ["built-in", "llama-server", "openvino", "transformers", "fake"]
+EVERY_ENGINE = [*ENGINES, pytest.param("vllm", marks=pytest.mark.vllm)]
 
 
-@pytest.fixture(scope="module", params=[*ENGINES, pytest.param("vllm", marks=pytest.mark.vllm)])
+@pytest.fixture(scope="module", params=EVERY_ENGINE)
 def engine(request):
     return request.param
 
@@ -36,6 +47,10 @@ def packaged(engine, tiny, tmp_path_factory):
     return Packaged(tiny(), tmp_path_factory.mktemp("engines"))
 
 
+def kind_of(engine):
+    return engine if engine in ("openvino", "transformers", "vllm") else "llamacpp"
+
+
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def replica(request, engine, packaged, tmp_path_factory):
     settings = {}
@@ -45,7 +60,7 @@ async def replica(request, engine, packaged, tmp_path_factory):
         settings["llama_server"] = FakeEngine(tmp_path_factory.mktemp("engine") / "fake").program
     if engine == "vllm":
         settings["vllm"] = request.getfixturevalue("vllm")
-    kind = engine if engine in ("openvino", "transformers", "vllm") else "llamacpp"
+    kind = kind_of(engine)
     async with (
         packaged.served(packaged.launch(None, kind, Settings(**settings)), **settings) as endpoint,
         endpoint.pool().replica() as replica,
@@ -163,6 +178,44 @@ async def test_a_penalty_reduces_repetition(penalty, replica):
 @pytest.mark.parametrize("narrowest", [{"top_k": 1}, {"top_p": 0.0001}, {"min_p": 1}])
 async def test_the_narrowest_filter_is_greedy(narrowest, replica):
     assert await replies(replica, **narrowest) == await replies(replica, temperature=0)
+
+
+CONSTRAINTS = [
+    ("choice", ("yes", "yes, sir", 'né "你"'), 'yes|yes, sir|né "你"'),
+    ("regex", r"^\d{3}-[a-f]{2,4} (cat|dog)s?$", r"\d{3}-[a-f]{2,4} (cat|dog)s?"),
+    ("grammar", 'root ::= word "s"\nword ::= [a-z]{1,5}', "[a-z]{1,5}s"),
+    ("grammar", 'root ::= "(" root ")" | "x" | "y" | "z"', r"\(*[xyz]\)*"),
+]
+
+
+async def constrained_replies(replica, engine, kind, source):
+    grammar = await engine_grammar(
+        OutputGrammar(kind, source), ENGINE_CLASSES[engine].grammar_syntax
+    )
+    options = Options(Sampling(max_tokens=150, seed=1), n=3, grammar=grammar)
+    return await collect_replies(replica.generate(PROMPT, options))
+
+
+@pytest.mark.parametrize("engine", [each for each in EVERY_ENGINE if each != "fake"], indirect=True)
+@pytest.mark.parametrize(("kind", "source", "pattern"), CONSTRAINTS)
+async def test_every_reply_obeys_its_choice_regex_or_grammar(
+    kind, source, pattern, engine, replica
+):
+    for reply in await constrained_replies(replica, kind_of(engine), kind, source):
+        assert re.fullmatch(pattern, reply.text)
+        assert reply.finish == "stop"
+
+
+@pytest.mark.parametrize("kind", ["llamacpp", "openvino"])
+async def test_constraints_hold_with_a_sentencepiece_vocabulary(kind, tiny, tmp_path):
+    mistral = Packaged(tiny("mistral"), tmp_path)
+    async with (
+        mistral.served(mistral.launch(None, kind)) as served,
+        served.pool().replica() as replica,
+    ):
+        for *constraint, pattern in CONSTRAINTS:
+            for reply in await constrained_replies(replica, kind, *constraint):
+                assert re.fullmatch(pattern, reply.text)
 
 
 async def test_closing_streams_leaves_the_engine_serving(replica):

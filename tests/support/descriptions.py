@@ -21,6 +21,10 @@ def _components(file):
     return with_nulls(yaml.load(file.read_bytes(), yaml.CSafeLoader)["components"])
 
 
+def openai_schemas(outside_data):
+    return _components(outside_data / "openai-openapi" / "openapi.yaml")["schemas"]
+
+
 def _validate(file, reply, name):
     schema = {"$ref": f"#/components/schemas/{name}", "components": _components(file)}
     Draft202012Validator(schema).validate(reply)

@@ -20,6 +20,7 @@ from modelyard.schemas.generation import Chat, Delta, Options, Token, collect_re
 from modelyard.schemas.keys import INTERNAL_CALLER
 from modelyard.schemas.workers import ItemResult, WorkItem
 from modelyard.serving.encoder import BaseEncoderEndpoint, PreparedRows, Results, decode_outputs
+from modelyard.serving.optional_calls import strict_tools
 from modelyard.serving.protocol.base import TextApiRequest
 from modelyard.serving.protocol.encoding import EncoderRequest
 from modelyard.serving.protocol.registry import REQUESTS
@@ -146,12 +147,12 @@ def count_worker_replies(path: str, body: str, route: Route) -> int:
         return 0
     input, options = neutral.input, neutral.options
     is_plain = (
-        not (input.must_call or input.template.reasoning_budget)
+        not (input.must_call or input.template.reasoning_budget or strict_tools(input.tools))
         if isinstance(input, Chat)
         else len(input) == 1 and isinstance(input[0], str)
     )
     is_one_call = options.n <= route.launch.slots and route.spec.generation.best_of == 1
-    is_auditable = is_plain and options.schema is None and options.logprobs is None
+    is_auditable = is_plain and not options.is_constrained and options.logprobs is None
     return options.n if is_one_call and is_auditable else 0
 
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Protocol
 
 from modelyard.core.settings import Settings
 from modelyard.engines.connection import ReplicaConnection
+from modelyard.engines.grammars import GrammarSyntax
 from modelyard.engines.planning import LaunchRequest, plan_kv_cache
 from modelyard.packaging.gguf.header import Header
 from modelyard.schemas.generation import Delta, Options, Token
@@ -60,6 +61,7 @@ class Engine(ABC):
     formats: ClassVar[tuple[str, ...]]  # The names of the artifact formats that it runs.
     logs_output: ClassVar[bool] = False  # Whether its replicas' output goes to the release's log.
     is_optional: ClassVar[bool] = False  # Whether users install it separately.
+    grammar_syntax: ClassVar[GrammarSyntax] = "lark"  # What `Options.grammar` must be written in.
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.environment = settings, environment_of(settings)

@@ -15,7 +15,7 @@ from modelyard.engines.base import Engine, as_arguments, python_probe
 from modelyard.engines.connection import ReplicaConnection, engine_failed
 from modelyard.engines.llamacpp_devices import offload
 from modelyard.engines.llamacpp_probe import llama_server_probe
-from modelyard.engines.llamacpp_schemas import enforce_schema
+from modelyard.engines.llamacpp_schemas import enforce_schema, explain_grammar_errors
 from modelyard.engines.penalties import effective_logit_bias
 from modelyard.engines.planning import LaunchRequest
 from modelyard.schemas.generation import Delta, Finish, Options, Sampling, Token, collect_replies
@@ -37,6 +37,7 @@ class LlamaCpp(Engine):
     """llama.cpp has no tunings: flash attention is automatic, and a shared KV cache is unsafe."""
 
     name, formats = "llamacpp", ("gguf",)
+    grammar_syntax = "gbnf"
 
     def version(self) -> str:
         if not self.settings.llama_server:
@@ -119,6 +120,8 @@ class LlamaCppReplica:
 
     def generate(self, prompt: list[int], options: Options) -> AsyncGenerator[Delta, None]:
         deltas = self._generate(prompt, options)
+        if options.grammar:
+            return explain_grammar_errors(deltas)
         return deltas if options.schema is None else enforce_schema(options.schema, deltas)
 
     async def score(
@@ -203,6 +206,7 @@ class LlamaCppReplica:
             "stop": options.stops if options.every_token else [],
             "chat_parser": _NO_PARSER,
             **({} if options.schema is None else {"json_schema": options.schema}),
+            **({"grammar": options.grammar.source} if options.grammar else {}),
             "response_fields": fields,
         }
 

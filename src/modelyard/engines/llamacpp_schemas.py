@@ -9,6 +9,8 @@ from jsonschema import Draft202012Validator, ValidationError
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
+from modelyard.core.errors import Code, ModelyardError
+from modelyard.engines.grammars import cannot_enforce_grammar
 from modelyard.engines.json_schema import Schema, cannot_enforce, keywords
 from modelyard.schemas.generation import Delta
 
@@ -36,6 +38,20 @@ async def enforce_schema(
             if delta.finish == "stop":
                 _validate(texts[delta.index], schema)
             yield delta
+
+
+async def explain_grammar_errors(
+    deltas: AsyncGenerator[Delta, None],
+) -> AsyncGenerator[Delta, None]:
+    """Pass the deltas through, raising UNSUPPORTED if llama.cpp rejects the grammar."""
+    try:
+        async with aclosing(deltas):
+            async for delta in deltas:
+                yield delta
+    except ModelyardError as error:
+        if error.is_a(Code.INVALID_REQUEST) and "grammar" in error.message:
+            raise cannot_enforce_grammar("llama.cpp finds it left-recursive or too large") from None
+        raise
 
 
 def _validate(reply: str, schema: Schema) -> None:

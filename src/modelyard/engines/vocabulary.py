@@ -1,15 +1,15 @@
-"""Detokenization, and constrained decoding against a JSON schema."""
+"""Detokenization, and constrained decoding against a JSON schema or a grammar."""
 
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-from modelyard.engines.json_schema import cannot_enforce
+from modelyard.engines.grammars import cannot_enforce_grammar
 from modelyard.schemas.artifact import PROMPTING, TOKENIZER, Prompting
+from modelyard.schemas.generation import Options
 
 
 class Vocabulary:
@@ -27,10 +27,14 @@ class Vocabulary:
         """Return a token's bytes, which may end mid-character. A special token has none."""
         return self._added[id] if id in self._added else self._tokenizer.decode_bytes([id])
 
-    def compile_grammar(self, schema: dict[str, Any]) -> "Grammar":
-        source = LLMatcher.grammar_from_json_schema(json.dumps(schema))
+    def compile_grammar(self, options: Options) -> "Grammar":
+        """Compile the options' constraint: a grammar in Lark, or else a JSON schema."""
+        if options.grammar:
+            source = LLMatcher.grammar_from_lark(str(options.grammar.source))
+        else:
+            source = LLMatcher.grammar_from_json_schema(json.dumps(options.schema))
         grammar = Grammar(LLMatcher(self._tokenizer, source, log_level=0), self.size)
-        grammar.token_mask()  # This rejects an unsupported schema before generation starts.
+        grammar.token_mask()  # This rejects an unsupported constraint before generation starts.
         return grammar
 
 
@@ -47,7 +51,7 @@ class Grammar:
         """Return which tokens may come next. Raise UNSUPPORTED if the matcher has failed."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            raise cannot_enforce(self._matcher.get_error().partition("\n")[0])
+            raise cannot_enforce_grammar(self._matcher.get_error().partition("\n")[0])
         return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
 
     def accept_token(self, id: int) -> None:

@@ -86,6 +86,14 @@ class Sampling(BaseModel):
 
 
 @dataclass(frozen=True, slots=True)
+class OutputGrammar:
+    """A constraint other than a JSON schema. Engines get it as a grammar in their own syntax."""
+
+    kind: Literal["choice", "regex", "grammar"]
+    source: str | tuple[str, ...]  # The choices, a regex, or a grammar in GBNF or Lark.
+
+
+@dataclass(frozen=True, slots=True)
 class Options:
     """All of a request's parameters except its prompt."""
 
@@ -98,6 +106,12 @@ class Options:
     stops: Sequence[str] = ()  # Replaces `sampling.stop`, adding the prompt format's stop strings.
     streamed: bool = True  # If False, tokens after the first may arrive in groups.
     schema: dict[str, Any] | None = None  # A JSON Schema that constrains the reply.
+    grammar: OutputGrammar | None = None  # Constrains the reply in place of a schema.
+    constraint_field: str = "response_format"  # What errors call the schema or the grammar.
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.schema is not None or self.grammar is not None
 
 
 @dataclass(frozen=True, slots=True)

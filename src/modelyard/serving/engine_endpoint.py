@@ -1,13 +1,15 @@
 """A generative release on one of our engines. The gateway and the checks both call it here."""
 
 from collections.abc import Callable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from os.path import commonprefix
 from typing import Any, Self
 
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.lanes import run_in_lane
+from modelyard.engines.registry import ENGINES
 from modelyard.schemas.generation import (
     NO_TEMPLATE_OPTIONS,
     Chat,
@@ -23,12 +25,20 @@ from modelyard.schemas.generation import (
 from modelyard.schemas.spec import Generation
 from modelyard.schemas.tasks import Task
 from modelyard.serving import best_of
+from modelyard.serving.optional_calls import call_or_constrained, strict_tools, with_strict_calls
 from modelyard.serving.pool import ReplicaPool
 from modelyard.serving.postprocessing import postprocess
 from modelyard.serving.prompter import Prompter, max_characters
 from modelyard.serving.reasoning import find_reasoning_format
 from modelyard.serving.reasoning_budget import sample_within_budget
-from modelyard.serving.structured_output import engine_schema, tool_call_schema
+from modelyard.serving.structured_output import (
+    engine_grammar,
+    engine_schema,
+    naming,
+    parameters_of,
+    tool_call_schema,
+    validate_schemas,
+)
 from modelyard.serving.text_endpoint import Deltas, PreparedRequest, TextEndpoint, TextRequest
 from modelyard.serving.tool_calls import detect_tool_format
 from modelyard.serving.truncation import estimate_tokens, truncate_chat, truncate_ids
@@ -82,22 +92,37 @@ class EngineEndpoint(TextEndpoint):
                 hint = "Leave out 'tool_choice', or the final message."
                 raise ModelyardError(Code.INVALID_REQUEST, message, hint, param="tool_choice")
             format = detect_tool_format(self.prompter.template_for(chat.tools))
-            schema = await tool_call_schema(format, chat.must_call)
-            lead, options = format.forced_prefix, replace(options, schema=schema)
-        elif options.schema is not None:
-            options = replace(options, schema=await engine_schema(options.schema))
+            with naming("tools"):
+                schema = await tool_call_schema(format, chat.must_call)
+            options = replace(options, schema=schema, grammar=None, constraint_field="tools")
+            lead = format.forced_prefix
+        else:
+            options = await self.prepare_options(options)
+            if strict := strict_tools(chat.tools):
+                with naming("tools"):
+                    await validate_schemas(map(parameters_of, strict.values()))
         template = chat.template
-        if options.schema is not None:  # The constraint applies from the first token.
+        if options.is_constrained:  # The constraint applies from the first token.
             if template.reasoning_effort not in (None, "none"):
                 raise ModelyardError(
                     Code.UNSUPPORTED,
-                    "A reply that is constrained to JSON or to a tool call cannot reason first.",
-                    "Leave out 'reasoning_effort', or 'response_format' and 'tool_choice'.",
+                    "A reply that is constrained to a format or a tool call cannot reason first.",
+                    "Leave out 'reasoning_effort', or the constraint and 'tool_choice'.",
+                    param="reasoning_effort",
                 )
             template = replace(template, skip_reasoning=True)
         prepared = await self._prepare(chat.messages, chat.tools, lead, template)
         must_call, parallel = bool(chat.must_call), chat.parallel_calls
         return replace(prepared, must_call=must_call, parallel_calls=parallel), options
+
+    async def prepare_options(self, options: Options) -> Options:
+        with naming(options.constraint_field):
+            if options.grammar:
+                syntax = ENGINES[self.launch.engine].grammar_syntax
+                return replace(options, grammar=await engine_grammar(options.grammar, syntax))
+            if options.schema is not None:
+                return replace(options, schema=await engine_schema(options.schema))
+        return options
 
     async def count_tokens(self, request: TextRequest) -> int:
         context = self.launch.context + _MAX_COUNTED_PAST_CONTEXT
@@ -117,7 +142,7 @@ class EngineEndpoint(TextEndpoint):
         return sum(len(prompt.ids) for prompt in prepared.prompts)
 
     def stream(self, prompt: Prepared, options: Options) -> Deltas:
-        generate = self._sample_best_of if self.generation.best_of > 1 else self._sample
+        generate = self._sample_best_of if self.generation.best_of > 1 else self._generate
         return generate(prompt, options)
 
     async def score_and_stream(self, prompt: Prepared, options: Options) -> Deltas:
@@ -176,7 +201,7 @@ class EngineEndpoint(TextEndpoint):
         with best_of.reward_errors(name):
             reward = await self.find_reward(name)  # first, so that no sampling is wasted
         candidates = await collect_replies(
-            self._sample(prompt, replace(options, n=count, streamed=False))
+            self._generate(prompt, replace(options, n=count, streamed=False))
         )
         chat = prompt.messages or [{"role": "user", "content": self.detokenize(prompt.ids)}]
         with best_of.reward_errors(name):
@@ -184,16 +209,40 @@ class EngineEndpoint(TextEndpoint):
         for reply in best:
             yield reply
 
+    def _generate(self, prompt: Prepared, options: Options) -> Deltas:
+        """Sample replies. Where a call is optional, its schema and the constraint still hold."""
+        if prompt.must_call or not prompt.tools:
+            return self._sample(prompt, options)
+        if options.is_constrained:
+            deltas = call_or_constrained(partial(self._sample, prompt), options, self.generation)
+        else:
+            deltas = self._sample(prompt, options)
+        if strict := strict_tools(prompt.tools):
+            return with_strict_calls(deltas, strict, partial(self._force_call, prompt, options))
+        return deltas
+
+    async def _force_call(self, prompt: Prepared, options: Options, tool: Tool) -> Delta:
+        """Generate a call to `tool`, in place of the assistant's whole turn."""
+        assert prompt.messages
+        template, messages = prompt.template, prompt.messages
+        turns = messages[:-1] if template.continue_final_message else messages
+        chat = Chat(turns, prompt.tools, [tool], TemplateOptions(template.variables))
+        forced, options = await self.prepare_chat(chat, replace(options, n=1))
+        (reply,) = await collect_replies(self._sample(forced, options))
+        return reply
+
     async def _sample(self, prompt: Prepared, options: Options) -> Deltas:
         # Each engine call prefills once, and decodes as many replies as there are slots.
         budget = prompt.template.reasoning_budget
         for first in range(0, options.n, 1 if budget else self.launch.slots):
             call = self._engine_options(prompt, options, first)
             deltas = self._call_within(budget, prompt, call) if budget else self._call(prompt, call)
-            async with aclosing(deltas):
-                async for delta in deltas:
-                    delta.index += first
-                    yield delta
+            named = naming(options.constraint_field, Code.UNSUPPORTED)
+            with named if options.is_constrained else nullcontext():
+                async with aclosing(deltas):
+                    async for delta in deltas:
+                        delta.index += first
+                        yield delta
 
     def _call(self, prompt: Prepared, call: Options) -> Deltas:
         return postprocess(self.pool().generate(prompt.ids, call), self.prompter, prompt, call)
@@ -218,6 +267,9 @@ class EngineEndpoint(TextEndpoint):
         n = min(self.launch.slots, options.n - first)
         if options.schema is not None:  # only the schema decides where the reply ends
             return replace(options, n=n, sampling=sampling, ignore_eos=False)
+        if options.grammar:  # The release's stop strings could cut a valid reply short.
+            stops = options.sampling.stop or []
+            return replace(options, n=n, sampling=sampling, ignore_eos=False, stops=stops)
         stops = list(options.stops or sampling.stop or ())
         if prompt.messages and not options.ignore_eos:
             stops += self.prompter.stops(prompt.messages)

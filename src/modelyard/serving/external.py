@@ -1,8 +1,8 @@
 """An external endpoint: someone else's OpenAI-compatible server. It takes text, not token ids."""
 
 import json
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -13,9 +13,20 @@ from pydantic import BaseModel, Field, ValidationError
 
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.engines.connection import EventStreamParser
-from modelyard.schemas.generation import Chat, Delta, Options, Prepared, Prompt, Token, Tool
+from modelyard.schemas.generation import (
+    Chat,
+    Delta,
+    Options,
+    Prepared,
+    Prompt,
+    Sampling,
+    Token,
+    Tool,
+)
 from modelyard.schemas.tasks import Task
-from modelyard.serving.text_endpoint import Deltas, TextEndpoint
+from modelyard.serving.external_constraints import constraint_fields, find_spelling
+from modelyard.serving.structured_output import conforms, naming, validate_schemas
+from modelyard.serving.text_endpoint import Deltas, PreparedRequest, TextEndpoint
 
 # Many servers accept these, but strict ones reject a request that has any of them.
 _OPTIONAL_FIELDS = {
@@ -34,6 +45,8 @@ _KEY_HINT = (
 _HINTS = {400: "Shorten the request, or change its settings.", 401: _KEY_HINT, 403: _KEY_HINT}
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=600)
 _MAX_ERROR_BYTES = 4000
+_GREETING = [{"role": "user", "content": "Hi"}]
+_PROBE_OPTIONS = Options(Sampling(max_tokens=512, stop=[]))  # The model may reason first.
 
 
 @dataclass
@@ -46,12 +59,18 @@ class Capabilities:
     characters_per_token: float = 4
     framing_tokens: int = 0  # that its chat template adds to a prompt
     tells_usage: bool = True
+    constraint_spelling: str = ""  # how it takes a choice, a regex or a grammar, once that is known
 
 
 class _Logprob(BaseModel):
     token: str
     logprob: float
     bytes: list[Annotated[int, Field(ge=0, lt=256)]] | None = None
+    top_logprobs: list["_Logprob"] | None = None
+
+    def to_token(self) -> Token:
+        piece = self.token.encode() if self.bytes is None else bytes(self.bytes)
+        return Token(-1, self.logprob, piece, tuple(t.to_token() for t in self.top_logprobs or ()))
 
 
 class _Logprobs(BaseModel):
@@ -78,10 +97,7 @@ class _Choice(BaseModel):
         if not reasoning and isinstance(message.reasoning, str):
             reasoning = message.reasoning
         logprobs = self.logprobs.content if self.logprobs else None
-        tokens = [
-            Token(-1, t.logprob, t.token.encode() if t.bytes is None else bytes(t.bytes))
-            for t in logprobs or ()
-        ]
+        tokens = [each.to_token() for each in logprobs or ()]
         count = len(tokens) or (1 if text or reasoning else 0)
         reasoned = count if reasoning and not text else 0
         return Delta(self.index, text, tokens, count, reasoning=reasoning, reasoning_count=reasoned)
@@ -126,6 +142,7 @@ class ExternalEndpoint(TextEndpoint):
     key: str | None = field(repr=False)
     session: aiohttp.ClientSession
     capabilities: Capabilities = field(default_factory=Capabilities)
+    exact_fields: Mapping[str, Any] = field(default_factory=dict)  # sent even if it refuses them
 
     @property
     def task(self) -> Task:
@@ -141,7 +158,8 @@ class ExternalEndpoint(TextEndpoint):
             return Prepared([], text=prompt)
         if tools or not all(isinstance(m, dict) and not m.get("tool_calls") for m in prompt):
             message = "Tools and token ids cannot be sent to an external endpoint."
-            raise ModelyardError(Code.UNSUPPORTED, message, "Call it directly.")
+            param = "tools" if tools else None
+            raise ModelyardError(Code.UNSUPPORTED, message, "Call it directly.", param=param)
         system = self.generation.system_prompt
         if system and all(message["role"] != "system" for message in prompt):
             prompt = [{"role": "system", "content": system}, *prompt]
@@ -153,6 +171,47 @@ class ExternalEndpoint(TextEndpoint):
             raise ModelyardError(Code.UNSUPPORTED, message, "Ask for an effort instead.")
         prepared = await self.prepare(chat.messages, chat.tools)
         return replace(prepared, template=chat.template), options
+
+    async def prepare_options(self, options: Options) -> Options:
+        if options.logprobs is not None:
+            message = "An external endpoint's completions cannot have 'logprobs'."
+            raise ModelyardError(Code.UNSUPPORTED, message, "Call it directly.", param="logprobs")
+        return options
+
+    def execute(self, prepared: PreparedRequest) -> Deltas:
+        return prepared.merge([self._stream_exactly(p, prepared.options) for p in prepared.prompts])
+
+    async def _stream_exactly(self, prompt: Prepared, options: Options) -> Deltas:
+        """Work like `stream`, but raise where the server refuses or ignores a caller's field."""
+        if options.schema is not None:
+            with naming(options.constraint_field):
+                await validate_schemas([options.schema])
+        exact = replace(self, exact_fields=await self._callers_fields(prompt, options))
+        replies: dict[int, Delta] = {}
+        async with aclosing(exact.stream(prompt, options)) as deltas:
+            async for delta in deltas:
+                (reply := replies.setdefault(delta.index, Delta(delta.index))).extend(delta)
+                if delta.finish:
+                    await _require_honoured(reply, options)
+                yield delta
+        if len(replies) < options.n:
+            raise _ignored("n")
+
+    async def _callers_fields(self, prompt: Prepared, options: Options) -> dict[str, Any]:
+        fields: dict[str, Any] = {"ignore_eos": True} if options.ignore_eos else {}
+        if options.sampling.seed is not None:
+            fields["seed"] = options.sampling.seed
+        if options.logprobs:
+            fields["top_logprobs"] = options.logprobs
+        if not options.grammar:
+            return fields
+        probe = Prepared([], _GREETING) if prompt.messages else Prepared([], text="Hi")
+        with naming(options.constraint_field):
+            spelling = self.capabilities.constraint_spelling or await find_spelling(
+                lambda sent: replace(self, exact_fields=sent).stream(probe, _PROBE_OPTIONS)
+            )
+            self.capabilities.constraint_spelling = spelling
+            return fields | await constraint_fields(options.grammar, spelling)
 
     async def stream(self, prompt: Prepared, options: Options) -> Deltas:
         """Count each chunk as one token, and correct the total once the server reports usage.
@@ -268,12 +327,12 @@ class ExternalEndpoint(TextEndpoint):
             for key, off in _FILTERS_OFF.items()
             if getattr(options.sampling, key) not in (None, *off)
         }
-        dropped = self.capabilities.refused - asked_for
+        dropped = self.capabilities.refused - asked_for - self.exact_fields.keys()
         return {key: value for key, value in body.items() if key not in dropped}
 
     async def _probe_fields(self, path: str, *, is_chat: bool) -> None:
         """Find the refused fields with a request of our own, which no caller's value can spoil."""
-        prompt = {"messages": [{"role": "user", "content": "Hi"}]} if is_chat else {"prompt": "Hi"}
+        prompt = {"messages": _GREETING} if is_chat else {"prompt": "Hi"}
         minimal = {"model": self.model, "max_tokens": 1, "stream": True, **prompt}
 
         async def status_with(fields: dict[str, Any]) -> int:
@@ -311,7 +370,7 @@ class ExternalEndpoint(TextEndpoint):
         if options.schema is not None:
             schema = {"name": "reply", "schema": options.schema}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
-        return body
+        return body | dict(self.exact_fields)
 
     async def _read_chunks(self, response: aiohttp.ClientResponse) -> AsyncIterator[_Chunk]:
         """Yield a stream's chunks, or the whole response of a server that ignores `stream`."""
@@ -347,6 +406,20 @@ def _parse_chunk(data: bytes) -> _Chunk:
     if chunk.error:
         raise _error(Code.NETWORK_FAILED, f"failed during a reply: {chunk.error!s:.200}")
     return chunk
+
+
+async def _require_honoured(reply: Delta, options: Options) -> None:
+    if options.logprobs is not None and reply.text and not reply.tokens:
+        raise _ignored("logprobs")
+    if options.schema is not None and reply.finish == "stop":
+        with naming(options.constraint_field):
+            if not await conforms(reply.text, options.schema):
+                raise _ignored(options.constraint_field)
+
+
+def _ignored(field: str) -> ModelyardError:
+    message = f"The external endpoint did not honour '{field}'."
+    return ModelyardError(Code.UNSUPPORTED, message, "Leave it out.", param=field)
 
 
 def _cannot_score(problem: str) -> ModelyardError:

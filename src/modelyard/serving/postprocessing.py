@@ -24,7 +24,8 @@ async def postprocess(
     """Apply stop conditions and parsers to one engine call's output, and close it when done."""
     stops = options.stops if options.schema is None else ()
     end_tokens = () if options.ignore_eos else prompter.end_tokens
-    strip_space = bool(prompt.messages) and prompter.adds_space and not _prefill_of(prompt)
+    is_verbatim = options.grammar or _prefill_of(prompt)
+    strip_space = bool(prompt.messages) and prompter.adds_space and not is_verbatim
     checkers = [StopChecker(stops, end_tokens, strip_space) for _ in range(options.n)]
     parsing = _Parsing(prompter, prompt, options)
     parsers = [parsing.new_parsers() for _ in range(options.n)]
@@ -94,9 +95,10 @@ class _Parsing:
     def __init__(self, prompter: Prompter, prompt: Prepared, options: Options) -> None:
         self._prompter, self._prompt = prompter, prompt
         template = prompter.template_for(prompt.tools)
-        may_reason = prompt.messages and options.schema is None
+        may_reason = prompt.messages and not options.is_constrained
         self._reasoning = find_reasoning_format(template) if may_reason else None
-        self._calls = detect_tool_format(template) if prompt.tools else None
+        may_call = prompt.must_call or (prompt.tools and not options.is_constrained)
+        self._calls = detect_tool_format(template) if may_call else None
         self.markers = self._reasoning.markers if self._reasoning else ()
         self.markers += self._calls.markers if self._calls else ()
 

@@ -1,10 +1,11 @@
 """Chat templates, rendered as transformers renders them, in a sandbox and a helper process."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
+from itertools import dropwhile, pairwise
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, meta, nodes
@@ -74,9 +75,7 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        hint = "Change their roles or their order."
-        if variables:
-            hint = f"Change their roles or their order, or the value of {', '.join(variables)}."
+        hint = _hint_if_rejected([message["role"] for message in messages], variables or ())
         context = {
             "documents": None,
             **(variables or {}),
@@ -89,6 +88,23 @@ class ChatTemplate:
             return call_isolated(MAX_TEMPLATE_SECONDS, _render, self.source, context, hint)
         except OverLimitError as limit:
             raise _over_limit(f"needs {limit}") from None
+
+
+def _hint_if_rejected(roles: list[str], variables: Collection[str]) -> str:
+    """Say how to fix the orders of roles that strict templates, such as Gemma's, reject."""
+    turns = list(dropwhile(lambda role: role == "system", roles))
+    if turns[:1] == ["assistant"]:
+        hint = (
+            "The chat opens with an assistant message. Put a short user message before it, "
+            "move it into the system message, or release the model with generation.persona."
+        )
+    elif "system" in turns:
+        hint = "Move every system message into one at the start."
+    elif any(a == b != "tool" for a, b in pairwise(turns)):
+        hint = "Join the consecutive messages that have the same role."
+    else:
+        hint = "Change their roles or their order."
+    return f"{hint} Or change the value of {', '.join(variables)}." if variables else hint
 
 
 @lru_cache(maxsize=64)

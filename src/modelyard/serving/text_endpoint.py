@@ -93,6 +93,10 @@ class TextEndpoint(ABC):
         """Prepare a chat, and return it with the options that enforce its output constraints."""
 
     @abstractmethod
+    async def prepare_options(self, options: Options) -> Options:
+        """Validate the options of raw prompts, and return those that enforce their constraint."""
+
+    @abstractmethod
     def stream(self, prompt: Prepared, options: Options) -> Deltas:
         """Generate `options.n` replies, as deltas that may be interleaved.
 
@@ -118,7 +122,7 @@ class TextEndpoint(ABC):
         prompts = [await self.prepare(prompt) for prompt in request.input]
         echoed = request.input if request.echo else ()
         echoes = [raw if isinstance(raw, str) else self.detokenize(raw) for raw in echoed]
-        prepared = PreparedRequest(prompts, request.options, echoes)
+        prepared = PreparedRequest(prompts, await self.prepare_options(request.options), echoes)
         if prepared.scores_prompts and not all(prompt.ids for prompt in prompts):
             raise _no_tokenizer()
         return prepared

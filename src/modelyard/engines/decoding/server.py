@@ -40,8 +40,8 @@ class DecodingServer:
         prompt, options = wire.read_request(await http_request.read())
         self._validate(prompt, options.sampling.max_tokens or 1, options.logit_bias)
         grammar = None
-        if options.schema is not None:
-            grammar = await asyncio.to_thread(self._vocabulary.compile_grammar, options.schema)
+        if options.is_constrained:
+            grammar = await asyncio.to_thread(self._vocabulary.compile_grammar, options)
         processors = [
             OutputProcessor(index, prompt, options, self._vocabulary, grammar)
             for index in range(options.n)

@@ -102,7 +102,7 @@ class VllmReplica:
             "logprobs": options.logprobs,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
-            "structured_outputs": None if options.schema is None else {"json": options.schema},
+            "structured_outputs": _structured_outputs(options),
         }
 
     def _parse_tokens(self, choice: dict[str, Any], options: Options) -> list[Token]:
@@ -119,6 +119,12 @@ class VllmReplica:
         logprobs = choice["logprobs"]
         rows = zip(ids, logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
         return [Token(id, logprob, piece(id), top_tokens(top)) for id, logprob, top in rows]
+
+
+def _structured_outputs(options: Options) -> dict[str, Any] | None:
+    if options.grammar:
+        return {"grammar": options.grammar.source}
+    return None if options.schema is None else {"json": options.schema}
 
 
 def _finish_reason(choice: dict[str, Any]) -> Finish | None:

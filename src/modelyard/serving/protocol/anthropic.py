@@ -132,7 +132,6 @@ class AnthropicMessage(WireModel):
 class AnthropicTool(WireModel):
     other_fields: ClassVar[FieldTable] = {
         "cache_control": _CACHE_HINT,
-        "strict": Harmless("A required call always matches its schema, and others never must."),
         "eager_input_streaming": Harmless("A call is sent whole, once it has been parsed."),
         "input_examples": Refused("Put the examples in the description.", neutral=([],)),
         "defer_loading": Refused("Every tool is shown to the model.", neutral=(False,)),
@@ -143,6 +142,7 @@ class AnthropicTool(WireModel):
     name: str
     description: str | None = None
     input_schema: dict[str, Any]
+    strict: bool | None = None
 
 
 _Tool = Annotated[AnthropicTool, only_types("custom", remedy=_ONLY_CUSTOM_TOOLS)]
@@ -263,7 +263,9 @@ class CountTokensRequest(Sampling, TextApiRequest):
             reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
             continue_final_message=is_prefilled,
         )
-        tools = [function_tool(t.name, t.description, t.input_schema) for t in self.tools or ()]
+        tools = [
+            function_tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools or ()
+        ]
         choice = self.tool_choice.to_neutral() if self.tool_choice else ToolChoice()
         schema = format.definition if format else None
         options = Options(self, streamed=bool(self.stream), schema=schema)

@@ -30,10 +30,21 @@ ToolArguments = Annotated[dict[str, Any], BeforeValidator(_parse_arguments)]
 
 
 def function_tool(
-    name: str, description: str | None = None, parameters: Mapping[str, Any] | None = None
+    name: str,
+    description: str | None = None,
+    parameters: Mapping[str, Any] | None = None,
+    strict: bool | None = None,
 ) -> Tool:
-    """Return a tool's definition, as chat templates expect it."""
-    function = {"name": name, "description": description, "parameters": parameters}
+    """Return a tool's definition, as chat templates expect it.
+
+    The arguments of every call to a `strict` tool match its schema.
+    """
+    function = {
+        "name": name,
+        "description": description,
+        "parameters": parameters,
+        "strict": strict or None,
+    }
     return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
 
 

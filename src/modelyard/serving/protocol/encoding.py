@@ -12,19 +12,26 @@ from modelyard.schemas.encoding import MAX_TEXTS, Encoding
 from modelyard.schemas.tasks import Task
 from modelyard.serving.encoder import EncoderEndpoint, Floats, PreparedRows, Results
 from modelyard.serving.encoder_prompts import choose_prompt
+from modelyard.serving.protocol import field_tables
 from modelyard.serving.protocol.base import ApiRequest, Json
+from modelyard.serving.protocol.fields import FieldTable, WireModel
 
 
-def _normalize_texts(value: Any) -> Any:
-    """Accept a single string in place of a list, and `{"text": ...}` in place of a string."""
+def _as_list(value: Any) -> Any:
+    """Accept a single string in place of a list."""
     value = [value] if isinstance(value, str) else value
-    if not isinstance(value, list):
-        return value
-    if value and isinstance(value[0], int | list):
+    if isinstance(value, list) and value and isinstance(value[0], int | list):
         raise ValueError(
             "Send text, because token ids from another tokenizer mean nothing here. "
             "With LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
         )
+    return value
+
+
+def _normalize_texts(value: Any) -> Any:
+    """Also accept `{"text": ...}` in place of a string."""
+    if not isinstance(value := _as_list(value), list):
+        return value
     return [item.get("text", item) if isinstance(item, dict) else item for item in value]
 
 
@@ -37,6 +44,7 @@ class EncoderRequest(ApiRequest):
     """A request to an encoder release whose task is `task`."""
 
     task: ClassVar[Task]
+    other_fields: ClassVar[FieldTable] = field_tables.ENCODER
 
     @property
     @abstractmethod
@@ -90,36 +98,46 @@ class ClassifyRequest(_InputRequest):
         return self._response(results, data=_indexed(results, items))
 
 
+class RerankDocument(WireModel):
+    text: str
+
+
 class RerankRequest(EncoderRequest):
     task, operation = "rerank", "rerank"
+    other_fields: ClassVar[FieldTable] = field_tables.RERANK
 
     query: str
-    documents: Texts
-    top_n: int | None = Field(None, ge=1)
+    documents: Annotated[
+        list[str | RerankDocument],
+        Field(min_length=1, max_length=MAX_TEXTS),
+        BeforeValidator(_as_list),
+    ]
+    top_n: int | None = Field(None, ge=0)  # As in vLLM, 0 returns them all.
     return_documents: bool | None = None
     prompt_name: str | None = None
 
     @property
     def texts(self) -> list[str]:
-        return self.documents
+        return [each if isinstance(each, str) else each.text for each in self.documents]
 
     async def prepare(self, encoder: EncoderEndpoint) -> PreparedRows[Any]:
         chat = [{"role": "user", "content": self.query}]
         prompt = choose_prompt(encoder.encoding, self.prompt_name)
-        return await encoder.prepare_replies(chat, self.documents, prompt)
+        return await encoder.prepare_replies(chat, self.texts, prompt)
 
     def render(self, results: Results[Floats], encoding: Encoding) -> Json:
         items = [
             {"relevance_score": float(score[0])}
             | ({"document": {"text": text}} if self.return_documents else {})
-            for score, text in zip(results.items, self.documents, strict=True)
+            for score, text in zip(results.items, self.texts, strict=True)
         ]
         ranked = sorted(_indexed(results, items), key=lambda item: -item["relevance_score"])
-        return self._response(results, results=ranked[: self.top_n])
+        return self._response(results, results=ranked[: self.top_n or None])
 
 
 class EmbeddingsRequest(_InputRequest):
     task, operation = "embed", "create_embeddings"
+    other_fields: ClassVar[FieldTable] = field_tables.EMBEDDINGS
 
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = Field(None, ge=1)
@@ -155,6 +173,8 @@ def _shorten(vector: Floats, dimensions: int | None, normalize: bool) -> Floats:
         return vector
     if dimensions > len(vector):
         message = f"The model's embeddings have {len(vector)} dimensions."
-        raise ModelyardError(Code.INVALID_REQUEST, message, "Ask for no more than that.")
+        raise ModelyardError(
+            Code.INVALID_REQUEST, message, "Ask for no more than that.", param="dimensions"
+        )
     prefix = vector[:dimensions]
     return prefix / np.float32(np.linalg.norm(prefix) or 1) if normalize else prefix

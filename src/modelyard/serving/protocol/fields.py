@@ -31,15 +31,22 @@ class Refused:
 
     remedy: str = "Leave it out."
     neutral: tuple[Any, ...] = ()
+    in_openapi: bool = False  # Whether the OpenAPI document lists it, as an earlier one promised.
 
 
 FieldTable = Mapping[str, Harmless | Refused]
 
 
+def _list_refused(schema: dict[str, Any], model: type[Any]) -> None:
+    for name, rule in field_table(model).items():
+        if isinstance(rule, Refused) and rule.in_openapi:
+            schema["properties"][name] = {"description": f"Not supported. {rule.remedy}"}
+
+
 class WireModel(BaseModel):
     """A JSON object in an inference request, at any depth."""
 
-    model_config = ConfigDict(allow_inf_nan=False, extra="allow")
+    model_config = ConfigDict(allow_inf_nan=False, extra="allow", json_schema_extra=_list_refused)
 
     other_fields: ClassVar[FieldTable] = {}  # It adds to the tables of the base classes.
 

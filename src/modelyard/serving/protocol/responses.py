@@ -133,7 +133,6 @@ _Item = Annotated[
 
 class ResponsesTool(WireModel):
     other_fields: ClassVar[FieldTable] = {
-        "strict": Harmless("Only a required call is constrained to its schema."),
         "output_schema": Harmless("It describes what the client returns."),
         "defer_loading": Refused("Every tool is shown to the model.", neutral=(False,)),
         "allowed_callers": Refused("Only the model calls tools.", neutral=(["direct"],)),
@@ -143,6 +142,7 @@ class ResponsesTool(WireModel):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class NamedFunction(WireModel):
@@ -272,7 +272,9 @@ class ResponsesRequest(Sampling, TextApiRequest):
             transcript.add_text("system", self.instructions)
         for item in self.input:
             item.add_to(transcript)
-        tools = [function_tool(t.name, t.description, t.parameters) for t in self.tools or ()]
+        tools = [
+            function_tool(t.name, t.description, t.parameters, t.strict) for t in self.tools or ()
+        ]
         effort = self.reasoning.effort if self.reasoning else None
         template = TemplateOptions(self.chat_template_kwargs or {}, effort)
         has_logprobs = self.top_logprobs or _LOGPROBS in (self.include or ())
@@ -315,5 +317,7 @@ class ResponsesRequest(Sampling, TextApiRequest):
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "text": {"format": self._format().echo()},
             "tool_choice": settings["tool_choice"] or "auto",
-            "tools": [tool.model_dump() | {"strict": False} for tool in self.tools or ()],
+            "tools": [
+                tool.model_dump() | {"strict": bool(tool.strict)} for tool in self.tools or ()
+            ],
         }
