@@ -50,10 +50,14 @@ def test_a_row_names_an_image_beside_its_file(content, name, shown, write):
 def test_a_folders_subfolders_are_its_labels(write, tmp_path):
     write("", "val/cat/._hidden.png")
     write("", "val/README.md")
+    (tmp_path / "val/linked").symlink_to("cat")
 
-    (case,) = read_eval_file(tmp_path / "val").cases
+    cases = read_eval_file(tmp_path / "val").cases
 
-    assert (abbreviated(case.prompt), case.expected) == ("cat/my; cät.png", "cat")
+    assert [(abbreviated(case.prompt), case.expected) for case in cases] == [
+        ("cat/my; cät.png", "cat"),
+        ("linked/my; cät.png", "linked"),
+    ]
 
 
 @pytest.mark.parametrize(

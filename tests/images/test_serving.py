@@ -115,8 +115,9 @@ def test_an_eval_scores_files_and_names_those_that_fail(yard, folder):
     assert [case["prompt"] for case in evidence.details["worst"]] == ["flower.jpg"]
 
 
-def test_a_batch_classifies_a_table_of_files(yard, folder, labels):
-    done = yard.run("batch", "run", "photos.csv", "--model", "pets", "-o", "out.csv", cwd=folder)
+@pytest.mark.parametrize("given", ["photos.csv", "."], ids=["table", "folder"])
+def test_a_batch_classifies_files(given, yard, folder, labels):
+    done = yard.run("batch", "run", given, "--model", "pets", "-o", "out.csv", cwd=folder)
 
     assert done.returncode == 0, done.stderr
     rows = csv.DictReader((folder / "out.csv").read_text("utf-8-sig").splitlines())

@@ -38,7 +38,7 @@ def run_batch(
     require_usable_output_path(output, source)
     with Connection() as connection, tempfile.TemporaryDirectory() as scratch:
         requests = Path(scratch, "requests.jsonl")
-        remaining = Path(scratch, source.with_suffix(".jsonl").name + ".left")
+        remaining = Path(scratch, source.absolute().with_suffix(".jsonl").name + ".left")
         endpoint = write_requests(
             source, requests, model, overrides, connection.client.serving, list(REQUESTS)
         )

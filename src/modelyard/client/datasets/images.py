@@ -1,5 +1,6 @@
 """Datasets of images: rows that name an image file, and folders with a subfolder for each label."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -56,7 +57,9 @@ def find_image(row: DatasetRow) -> tuple[str, list[str]] | None:
 
 def folder_records(folder: Path) -> Iterator[dict[str, str]]:
     """Yield a record for each image under a folder. Its label is the folder that it is in."""
-    for file in sorted(folder.rglob("*")):
+    # Unlike `rglob`, this enters a label's folder that is a link.
+    walk = os.walk(folder, followlinks=True)
+    for file in sorted(Path(parent, name) for parent, _, names in walk for name in names):
         path = file.relative_to(folder)
         is_hidden = any(part.startswith(".") for part in path.parts)
         if file.suffix.lower() in _SUFFIXES and not is_hidden:
