@@ -3,11 +3,13 @@ import json
 import pytest
 
 from modelyard import ModelyardError
+from modelyard.checks.engine_benchmark import best_time, workload_of
 from modelyard.checks.runner import run_check
 from modelyard.checks.stress import summarize
 from modelyard.checks.workloads import Timing, typical_request
 from modelyard.schemas.checks import Checks
 from tests.support.packaged import Packaged
+from tests.support.scripted_models import ScriptedModel, ScriptedPool
 from tests.support.subjects import ScriptedSubject
 
 
@@ -90,3 +92,19 @@ async def test_requests_fill_the_context_and_share_no_more_than_the_template(tin
     assert [request["n_predict"] for request in requests] == [64] * 5
     assert all(175 < len(request["prompt"]) <= 256 - 64 for request in requests)
     assert len({tuple(request["prompt"][:12]) for request in requests}) == 5
+
+
+async def test_timed_requests_ask_for_no_copy_and_forbid_speculation(tiny, tmp_path):
+    class Recording(ScriptedPool):
+        def words(self, prompt, options):
+            seen.append(("Repeat" in endpoint.prompter.decode(prompt), options.speculative))
+            return super().words(prompt, options)
+
+    packaged, seen = Packaged(tiny(), tmp_path), []
+    model = ScriptedModel(packaged.folder, packaged.inputs, packaged.launch())
+    endpoint = model.endpoint(Recording())
+
+    await typical_request(endpoint)()
+    await best_time(endpoint, workload_of(endpoint.generation, 256), None)
+
+    assert seen == [(False, False)] * 4

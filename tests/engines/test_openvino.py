@@ -2,18 +2,21 @@
 
 import asyncio
 import os
+import re
 import subprocess
 import sys
 
 import numpy as np
 import psutil
 import pytest
-from gguf import dequantize
+from gguf import GGMLQuantizationType, dequantize
 
 from modelyard import ModelyardError
 from modelyard.core import machine
 from modelyard.core.telemetry import NO_TELEMETRY
 from modelyard.engines.openvino import support
+from modelyard.engines.openvino.scratch import ScratchFile
+from modelyard.packaging import to_gguf
 from modelyard.schemas.generation import Delta, Options, Sampling
 from tests.support import checkpoints
 from tests.support.packaged import Packaged
@@ -71,6 +74,35 @@ def test_weights_are_loaded_losslessly(quant, tiny, tmp_path):
 
     assert info.type.name.lower() == quant
     np.testing.assert_array_equal(loaded, dequantize(weights._raw_bytes(name), info.type))
+    table = dequantize(weights._embeddings, weights.type_of("token_embd.weight"))
+    np.testing.assert_array_equal(weights.embed([5, 0, 5]), table[[5, 0, 5]])
+
+
+def test_fused_projections_may_have_different_types(tiny, tmp_path, monkeypatch):
+    from modelyard.engines.openvino.reader import Reader
+
+    def logits(source):
+        return Reader(Packaged(source, tmp_path).file, 64, 1).next_logits([1, 300, 301]).copy()
+
+    def mixed(name, *_):  # The checkpoint is in bfloat16, so neither type loses anything.
+        return GGMLQuantizationType["BF16" if re.search("(attn_k|ffn_up).w", name) else "F32"]
+
+    expected = logits(source := tiny("llama-tied-biased"))
+    monkeypatch.setattr(to_gguf, "choose_type", mixed)
+
+    np.testing.assert_allclose(logits(source), expected, atol=0.01)
+
+
+def test_the_original_weights_are_paged_out_but_stay_readable():
+    data, scratch, process = np.arange(2**23), ScratchFile(2**26), psutil.Process()
+    stored = scratch.store(data).view(data.dtype)
+    assert stored.sum() == data.sum()
+    before = process.memory_info().rss
+
+    scratch.page_out()
+
+    assert before - process.memory_info().rss > 0.9 * data.nbytes
+    assert stored.sum() == data.sum()
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from sqlalchemy import select
 
 from modelyard.client.specs import load_spec
 from modelyard.core import machine
+from modelyard.engines import openvino
 from modelyard.pipeline.submission import effective_checks, fingerprint_of
 from modelyard.regression.plans import read_suite
 from modelyard.schemas.regression import Baselines
@@ -23,6 +24,7 @@ from tests.support.batches import chats, ended, submit
 from tests.support.servers import HELLO, running, statuses
 from tests.upgrades import surface
 
+OPENVINO_REVISIONS = {"0.1.0": 1}  # Of our own server, when each home was saved.
 VERSIONS = sorted(file.parent for file in Path(__file__).parent.glob("*/home.tar.xz"))
 
 
@@ -73,6 +75,8 @@ def test_cached_results_are_found_on_the_same_hardware(version, home, monkeypatc
     first = json.loads((version / "answers.json").read_text())["/api/releases"][-1]
     hardware = machine.Hardware(**first["checks"]["fidelity"]["hardware"])
     monkeypatch.setattr(machine, "hardware", lambda: hardware)
+    # A result is cached for the engine that gave it, so a new revision measures again.
+    monkeypatch.setattr(openvino, "_REVISION", OPENVINO_REVISIONS[version.name])
     fetch_embedder()  # The safety results are cached under the judge that has it.
 
     with running(home, conversation_days=36_500, access_log=False) as yard:

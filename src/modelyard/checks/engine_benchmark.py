@@ -25,7 +25,7 @@ async def best_time(
     """Return the minimum time of a few rounds, or None if the first exceeds the timeout."""
     endpoint = endpoint.with_settings(Generation())
     sampling = Sampling(max_tokens=workload.output_tokens)
-    options = Options(sampling, workload.replies, ignore_eos=True)
+    options = Options(sampling, workload.replies, ignore_eos=True, speculative=False)
     times: list[float] = []
     while len(times) < _ROUNDS and sum(times) < _ENOUGH_SECONDS:
         prompt = await asyncio.to_thread(timed_prompt, endpoint, workload.input_tokens)

@@ -71,7 +71,9 @@ async def _generate(endpoint: TextEndpoint, input_tokens: int, output_tokens: in
     max_prompt_tokens = endpoint.launch.context - output_tokens - 1
     length = min(input_tokens, endpoint.max_input_tokens, max_prompt_tokens)
     prompt = await asyncio.to_thread(timed_prompt, endpoint, length)
-    options = Options(Sampling(max_tokens=output_tokens, stop=[]), ignore_eos=True, streamed=False)
+    sampling = Sampling(max_tokens=output_tokens, stop=[])
+    # A reply that is forced past its end often loops, which speculation would decode too quickly.
+    options = Options(sampling, ignore_eos=True, streamed=False, speculative=False)
     started, first_token, reply = time.perf_counter(), None, Delta(0)
     prepared = await endpoint.prepare(prompt)
     async with aclosing(endpoint.stream(prepared, options)) as deltas:

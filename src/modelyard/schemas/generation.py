@@ -108,6 +108,7 @@ class Options:
     schema: dict[str, Any] | None = None  # A JSON Schema that constrains the reply.
     grammar: OutputGrammar | None = None  # Constrains the reply in place of a schema.
     constraint_field: str = "response_format"  # What errors call the schema or the grammar.
+    speculative: bool = True  # If False, our own engine checks no drafts for this request.
 
     @property
     def is_constrained(self) -> bool:

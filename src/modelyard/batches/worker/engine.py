@@ -111,7 +111,8 @@ class WorkerEngine:
                 line=item.line,
                 outputs=await self._replica_manager.pool(self.launch).predict(item.rows, tokens),
             )
-        options = replace(item.options, logprobs=0, every_token=True)
+        # A worker is not told whether the release allows speculation, and is seldom idle enough.
+        options = replace(item.options, logprobs=0, every_token=True, speculative=False)
         replies = await collect_replies(self._endpoint.stream(Prepared(item.prompt), options))
         each = [
             SampledReply(ids=[t.id for t in r.tokens], logprobs=[t.logprob for t in r.tokens])

@@ -46,7 +46,9 @@ class DecodingServer:
             OutputProcessor(index, prompt, options, self._vocabulary, grammar)
             for index in range(options.n)
         ]
-        request = RequestState(prompt, processors, options.streamed)
+        request = RequestState(
+            prompt, processors, options.streamed, speculative=options.speculative
+        )
         return await self._stream(http_request, request, options.n)
 
     async def score(self, http_request: web.Request) -> web.StreamResponse:

@@ -2,6 +2,7 @@
 
 from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import openvino as ov
@@ -22,6 +23,7 @@ class ModelRunner:
         config = TUNINGS[tuning] | {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
         compiled = ov.Core().compile_model(DecoderGraph(self._weights).build(), "CPU", config)
         self._request, self._kv_caches = compiled.create_infer_request(), []
+        self._inputs: dict[str, NDArray[Any]] = {}
         for port in (port for port in compiled.inputs if "_cache." in port.any_name):
             block_shape = [size.get_length() for size in list(port.partial_shape)[1:]]
             cache = ov.Tensor(port.element_type, [num_blocks, *block_shape])
@@ -53,7 +55,7 @@ class ModelRunner:
             **{name: np.array(value, np.int32) for name, value in metadata.items()},
         }
         for name, value in inputs.items():
-            self._request.set_tensor(name, ov.Tensor(value))
+            self._set_input(name, value)
         self._request.infer(share_outputs=True)  # This releases the GIL.
         logits = np.asarray(self._request.get_output_tensor().data)
         return [logits[start:end] for start, end in pairwise([0, *accumulate(counts)])]
@@ -61,3 +63,11 @@ class ModelRunner:
     def copy_block(self, source: int, target: int) -> None:
         for cache in self._kv_caches:
             cache[target] = cache[source]
+
+    def _set_input(self, name: str, value: NDArray[Any]) -> None:
+        """Overwrite an input's tensor if it has the right shape, since that is quicker."""
+        if name in self._inputs and self._inputs[name].shape == value.shape:
+            self._inputs[name][...] = value
+        else:
+            self._request.set_tensor(name, tensor := ov.Tensor(value))
+            self._inputs[name] = tensor.data
