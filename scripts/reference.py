@@ -23,6 +23,7 @@ from modelyard.serving.protocol.fields import (
     nested_models,
 )
 from modelyard.serving.protocol.registry import REQUESTS
+from modelyard.serving.protocol.tokenization import DetokenizeRequest, TokenizeRequest
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 
@@ -85,7 +86,8 @@ def _describe(rule: Harmless | Refused) -> str:
 
 
 def _request_rows() -> Iterator[str]:
-    for path, kind in REQUESTS.items():
+    tokenizing = {"/tokenize": TokenizeRequest, "/detokenize": DetokenizeRequest}
+    for path, kind in (REQUESTS | tokenizing).items():
         fields: dict[str, list[str]] = {}
         for name, treatment in dict.fromkeys(_treatments(kind)):
             fields.setdefault(treatment, []).append(f"`{name}`")

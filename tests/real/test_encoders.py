@@ -329,3 +329,17 @@ def test_an_embedder_grades_replies_by_similarity(yard, tmp_path):
 
     near, far = (json.loads(line) for line in yard.client.evals.cases(evidence).splitlines())
     assert near["score"] > 0.6 > 0.2 > far["score"]
+
+
+def test_the_python_client_calls_each_task(yard):
+    call, tokenizer = yard.client.inference, transformers.AutoTokenizer.from_pretrained
+
+    assert call.entities("tagger", TEXTS[:1])[0][0]["text"] == "Angela Merkel"
+    assert [item["label"] for item in call.classify("sentiment", TEXTS[1:])] == [
+        "POSITIVE",
+        "NEGATIVE",
+    ]
+    assert [item["index"] for item in call.rerank("reranker", "Merkel", TEXTS[::-1], top_n=1)] == [
+        2
+    ]
+    assert call.tokenize("embedder", TEXTS[0]) == tokenizer(SOURCES["embedder"]).encode(TEXTS[0])

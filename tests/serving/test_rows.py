@@ -22,7 +22,7 @@ def test_windows_fit_and_each_token_is_owned_by_exactly_one(rows, text):
 
     owned = [id for window in split.windows for id in window.row.ids[window.owned]]
 
-    assert owned == rows._tokenizer.encode(text, add_special_tokens=False).ids
+    assert owned == rows.tokenizer.encode(text, add_special_tokens=False).ids
     assert len(split.offsets) == len(owned)
     assert all(len(w.row.ids) <= 32 and w.row.ids[0] == BOS for w in split.windows)
 

@@ -35,6 +35,7 @@ from modelyard.server.gateway import (
     generation,
     moderations,
     open_inference,
+    tokenization,
 )
 from modelyard.server.metrics import Metrics
 from modelyard.server.recording import RecordingMiddleware
@@ -78,7 +79,7 @@ def create_app(
     app.state.services, app.state.info = services, info
     app.state.installing, app.state.collecting = asyncio.Lock(), asyncio.Lock()
     dialects = generation.build_router(), encoders.build_router()
-    for router in (*dialects, moderations.router, open_inference.router):
+    for router in (*dialects, tokenization.router, moderations.router, open_inference.router):
         app.router.routes += router.routes  # `include_router` would match each request twice.
     for module in (batches, home, releases, exports, models, keys, arena, evals, work, regression):
         app.include_router(module.router)

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from modelyard.access.quota import Quotas
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.schemas.keys import Usage
+from modelyard.schemas.tasks import INFERENCE_PREFIXES
 from modelyard.server.access_log import AccessLog
 from modelyard.server.metrics import Metrics
 from modelyard.server.tracing import Tracing
@@ -61,7 +62,7 @@ class RequestRecord:
 
 @dataclass
 class RecordingMiddleware:
-    """ASGI middleware that records every request under /v1 and /v2."""
+    """ASGI middleware that records every request to an inference route."""
 
     app: ASGIApp
     quotas: Quotas
@@ -71,7 +72,7 @@ class RecordingMiddleware:
     log_prompts: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not scope["path"].startswith(("/v1/", "/v2/")):
+        if scope["type"] != "http" or not scope["path"].startswith(INFERENCE_PREFIXES):
             return await self.app(scope, receive, send)
         record = scope["record"] = RequestRecord()
         log_body = self.log_prompts and scope["path"] != "/v1/files"

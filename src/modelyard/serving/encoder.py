@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.lanes import run_in_lane
@@ -93,6 +94,10 @@ class EncoderEndpoint(BaseEncoderEndpoint):
     def __init__(self, launch: Launch, pool: Callable[[], ReplicaPool], folder: Path) -> None:
         super().__init__(launch, pool, folder)
         self.rows = EncoderTokenizer(folder, self.encoding, launch.context)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.rows.tokenizer
 
     async def score(self, chat: list[Message], replies: Sequence[str]) -> Results[Floats]:
         """Return how well each reply, or document, answers the chat."""

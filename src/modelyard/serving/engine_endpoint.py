@@ -7,6 +7,8 @@ from functools import partial
 from os.path import commonprefix
 from typing import Any, Self
 
+from tokenizers import Tokenizer
+
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.lanes import run_in_lane
 from modelyard.engines.registry import ENGINES
@@ -57,6 +59,10 @@ class EngineEndpoint(TextEndpoint):
     @property
     def task(self) -> Task:
         return self.prompter.task
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.prompter.tokenizer
 
     def length_of(self, prompt: Prompt) -> int:
         return len(self.prompter.encode(prompt))
@@ -124,7 +130,7 @@ class EngineEndpoint(TextEndpoint):
                 return replace(options, schema=await engine_schema(options.schema))
         return options
 
-    async def count_tokens(self, request: TextRequest) -> int:
+    async def prompt_ids(self, request: TextRequest) -> list[int]:
         context = self.launch.context + _MAX_COUNTED_PAST_CONTEXT
         unlimited = replace(
             self,
@@ -139,7 +145,7 @@ class EngineEndpoint(TextEndpoint):
             if error.is_a(Code.CONTEXT_EXCEEDED):
                 raise self._too_long("too many tokens to count") from None
             raise
-        return sum(len(prompt.ids) for prompt in prepared.prompts)
+        return [id for prompt in prepared.prompts for id in prompt.ids]
 
     def stream(self, prompt: Prepared, options: Options) -> Deltas:
         generate = self._sample_best_of if self.generation.best_of > 1 else self._generate

@@ -36,7 +36,7 @@ class Prompter:
     def __init__(self, tokenizer: Tokenizer, prompting: Prompting) -> None:
         self.end_tokens = frozenset(prompting.end_tokens)
         self.token_count: int = tokenizer.get_vocab_size()
-        self._tokenizer, self._prompting = tokenizer, prompting
+        self.tokenizer, self._prompting = tokenizer, prompting
         steps = [pre_tokenizers.Split(_ESCAPE, "removed"), tokenizer.pre_tokenizer]
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([s for s in steps if s is not None])
         self._added = tokenizer.get_added_tokens_decoder()
@@ -155,17 +155,17 @@ class Prompter:
 
     def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         if len(text) < _MIN_BATCH_CALL_CHARACTERS:
-            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+            return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
         # The batch call releases the GIL, at the cost of waking the tokenizer's thread pool.
-        batch = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        batch = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(batch[0].ids)
 
     def decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+        return str(self.tokenizer.decode(ids, skip_special_tokens=False))
 
     def token_starts(self, text: str) -> list[int]:
         """Return the offset in `text` at which each token starts."""
-        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=False)
+        (encoding,) = self.tokenizer.encode_batch([text], add_special_tokens=False)
         return [start for start, _ in encoding.offsets]
 
     def head(self, text: str, tokens: int) -> str:

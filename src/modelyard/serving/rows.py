@@ -40,13 +40,13 @@ class EncoderTokenizer:
     def __init__(self, folder: Path, encoding: Encoding, context: int) -> None:
         self._encoding, self._context = encoding, context
         saved = read_part(folder, TOKENIZER)
-        self._tokenizer = Tokenizer.from_str(saved)
-        added = self._tokenizer.get_added_tokens_decoder()
+        self.tokenizer = Tokenizer.from_str(saved)
+        added = self.tokenizer.get_added_tokens_decoder()
         self._special = {id: token.content for id, token in added.items() if token.special}
         prompts = encoding.prompts.values()
         if used := {id for id, text in self._special.items() if any(text in p for p in prompts)}:
-            self._tokenizer = _with_ordinary_tokens(saved, used)
-        self._tokenizer.encode_special_tokens = True  # tokenize them as plain text in the input
+            self.tokenizer = _with_ordinary_tokens(saved, used)
+        self.tokenizer.encode_special_tokens = True  # tokenize them as plain text in the input
         has_template = encoding.chat or (encoding.is_decoder and not encoding.library)
         self._prompter = Prompter.of_artifact(folder) if has_template else None
         self.template = self._prompter.template if self._prompter else ""
@@ -83,7 +83,7 @@ class EncoderTokenizer:
     def pair(self, query: str, document: str) -> FittedRow:
         """Tokenize a pair of texts, truncating the longer one first if they do not fit."""
         texts = [self._preprocess(query), self._preprocess(document)]
-        budget = self._context - self._tokenizer.num_special_tokens_to_add(True)
+        budget = self._context - self.tokenizer.num_special_tokens_to_add(True)
         a, b = (len(self._encode(text, add_special_tokens=False)) for text in texts)
         if is_truncated := a + b > budget:
             shares = max(budget - b, budget // 2), max(budget - a, budget - budget // 2)
@@ -151,7 +151,7 @@ class EncoderTokenizer:
 
     def _encode(self, text: str | tuple[str, str], *, add_special_tokens: bool = True) -> Any:
         # Only the batch call releases the GIL.
-        return self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        return self.tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
 
 def _with_ordinary_tokens(saved: str, ids: set[int]) -> Tokenizer:

@@ -10,6 +10,8 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Self
 
+from tokenizers import Tokenizer
+
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.schemas.generation import (
     Chat,
@@ -138,13 +140,17 @@ class TextEndpoint(ABC):
         deltas = self.stream(prepared, replace(options, streamed=False))
         return Completion(prepared.ids, await collect_replies(deltas))
 
-    # The next six methods work on token ids. By default they raise `unsupported`.
+    # The next members work on token ids. By default they raise `unsupported`.
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        raise _no_tokenizer()
 
     def detokenize(self, ids: list[int]) -> str:
         raise _no_tokenizer()
 
-    async def count_tokens(self, request: TextRequest) -> int:
-        """Return the tokens in the request's prompts, without truncating them to fit the model."""
+    async def prompt_ids(self, request: TextRequest) -> list[int]:
+        """Return the ids of the request's prompts, without truncating them to fit the model."""
         raise _no_tokenizer()
 
     def score_and_stream(self, prompt: Prepared, options: Options) -> Deltas:

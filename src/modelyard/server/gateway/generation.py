@@ -56,7 +56,7 @@ def _handler(kind: type[TextApiRequest]) -> Callable[[Request], Awaitable[Respon
 def _counter(kind: type[TextApiRequest]) -> Callable[[Request], Awaitable[Json]]:
     async def count_tokens(request: Request) -> Json:
         _, endpoint, neutral = await _admit(request, await read_body(request, kind))
-        return {"input_tokens": await endpoint.count_tokens(neutral)}
+        return {"input_tokens": len(await endpoint.prompt_ids(neutral))}
 
     return count_tokens
 
