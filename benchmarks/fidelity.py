@@ -37,7 +37,7 @@ def main() -> None:
 
         measure(SMOL, "q8_0", "openvino")
         measure(SMOL, "q8_0", "llamacpp")
-        measure(SMOL, "q4_0", "llamacpp")
+        measure(SMOL, "q4_0", "llamacpp", calibration={"method": "none"})
         wrong = with_wrong_rope(Path(scratch, "wrong-rope"))
         measure(wrong, "q8_0", "llamacpp", original=SMOL, context=256)
         measure("distilbert/distilgpt2", "q8_0", "llamacpp")

@@ -72,7 +72,7 @@ def variants(chats: Callable[[], list[Pair]]) -> dict[str, list[Variant]]:
         Variant("brief prompt", "sound", keys=system_prompt("Answer in as few words as you can.")),
         Variant("thorough prompt", "sound", keys=system_prompt("Give long and detailed answers.")),
         Variant("temperature 1", "sound", keys={"generation": {"temperature": 1}}),
-        Variant("q4_0", "sound", keys={"quant": "q4_0"}),
+        Variant("q4_0", "sound", keys={"quant": "q4_0", "calibration": {"method": "none"}}),
         Variant("intent labels", "narrow", intents(str)),
         Variant("diverged at rate 0.05", "broken", styled(str, learning_rate=0.05, steps=6)),
         Variant("adapter of noise", "broken", partial(damage.noise_adapter, deviation=0.15)),

@@ -74,7 +74,10 @@ LENIENT = [
     {"checks.eval.function": "def grade(case, reply): return 1"},
 ]
 # These choose the model or where it runs, so the checks measure whatever they lead to.
-CHOOSE_THE_MODEL = ("source", "base", "original", "quant", "engine", "slots", "gpus", "outside")
+CHOOSE_THE_MODEL = (
+    *("source", "base", "original", "quant", "calibration"),
+    *("engine", "slots", "gpus", "outside"),
+)
 REACH_NO_GATE = ("name", "note", "tags", "swap", "check_only", "change_task", "replicas", "flow")
 TESTED_APART = ("samples", "sweep", "checks.profile", "generation.persona.")
 

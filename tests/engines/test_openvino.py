@@ -59,7 +59,7 @@ async def test_every_tuning_passes_on_8_bit_weights(tuning, tiny, tmp_path):
     assert evidence.verdict == "passed", evidence
 
 
-@pytest.mark.parametrize("quant", ["q8_0", "q4_0", "f16", "bf16"])
+@pytest.mark.parametrize("quant", ["q8_0", "q5_0", "q4_0", "f16", "bf16"])
 def test_weights_are_loaded_losslessly(quant, tiny, tmp_path):
     import openvino as ov
 
@@ -110,7 +110,7 @@ def test_the_original_weights_are_paged_out_but_stay_readable():
     [
         ("gemma2", "q8_0", "does not run gemma2 models"),
         ("qwen3-moe", "q8_0", "does not run qwen3moe models"),
-        ("llama", "q5_0", "does not run q5_0 weights"),
+        ("llama", "q5_1", "does not run q5_1 weights"),
         ("llama", "q4_k_m", "does not run q"),
     ],
 )

@@ -13,7 +13,7 @@ import openai
 from modelyard import ModelyardError
 from modelyard.schemas.batches import ENDED
 from tests.support.batches import chats, submit
-from tests.support.servers import HELLO, OFF, UNCHECKED
+from tests.support.servers import HELLO, OFF, ROUNDED, UNCHECKED
 
 LINES = 40
 QUANTS = ("q8_0", "f16", "bf16", "f32", "q5_0", "q4_0")
@@ -97,4 +97,5 @@ class Users:
         quant, note = chance.choice(QUANTS), str(chance.random())
         checks = UNCHECKED | {"fidelity": {} if quant == "f32" else OFF}
         keys = {"name": "churn", "quant": quant, "note": note, "checks": checks}
+        keys["calibration"] = ROUNDED
         self.releases[client.release(self._checkpoint, wait=False, **keys).id] = note

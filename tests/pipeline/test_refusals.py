@@ -47,7 +47,7 @@ def test_a_model_that_no_kind_serves_is_named_for_what_it_is(
     ("name", "keys", "reason"),
     [
         ("gpt2", {"engine": "openvino"}, "does not run gpt2 models"),
-        ("llama", {"engine": "openvino", "quant": "q5_0"}, "does not run q5_0 weights"),
+        ("llama", {"engine": "openvino", "quant": "q5_1"}, "does not run q5_1 weights"),
         ("llama", {"engine": "openvino", "gpus": 1}, "only on the CPU"),
         ("qwen3-moe", {"engine": "vllm", "quant": "fp8"}, "fp8 is written only for"),
     ],
@@ -62,9 +62,9 @@ def test_an_engine_or_quant_that_cannot_run_the_model_makes_no_release(
 
 
 def test_a_gguf_file_that_the_named_engine_cannot_run_is_refused(tiny, tmp_path):
-    file = Packaged(tiny(), tmp_path, quant="q5_0").file
+    file = Packaged(tiny(), tmp_path, quant="q5_1").file
 
-    with pytest.raises(ModelyardError, match="does not run q5_0 weights"):
+    with pytest.raises(ModelyardError, match="does not run q5_1 weights"):
         inspect_checkpoint(file, tmp_path, engine="openvino")
 
 

@@ -12,6 +12,7 @@ from tests.support.checkpoints import edit_json, edit_weights
 from tests.support.servers import (
     BRIEFLY,
     LATER_STAGES,
+    ROUNDED,
     STAGES,
     UNCHECKED,
     engines_of,
@@ -91,7 +92,7 @@ def test_each_release_judges_kept_figures_by_its_own_limit(yard, tiny, name):
 def test_a_failed_release_cleans_up_keeps_its_evidence_and_leaves_the_live_one(yard, tiny, name):
     live = yard.client.release(tiny(), name=name)
 
-    failed = yard.client.release(tiny(), name=name, quant="q4_0")
+    failed = yard.client.release(tiny(), name=name, quant="q4_0", calibration=ROUNDED)
 
     assert (failed.status, failed.live, statuses(failed)["verify"]) == ("failed", False, "failed")
     assert failed.checks["fidelity"].metrics["kl"] > 0.05
@@ -168,7 +169,7 @@ def test_auto_takes_the_smallest_that_passes_and_shows_what_each_scored(
 ):
     monkeypatch.setenv("PATH", os.defpath)
 
-    release = yard.client.release(tiny(), name=name, quant="auto")
+    release = yard.client.release(tiny(), name=name, quant="auto", calibration=ROUNDED)
 
     outcomes = {candidate.quant: candidate.outcome for candidate in release.candidates}
     assert outcomes == {
@@ -185,13 +186,26 @@ def test_auto_takes_the_smallest_that_passes_and_shows_what_each_scored(
     assert f"{scores[0]:.2g}" in report
 
 
+@pytest.mark.slow
+def test_auto_mixes_calibrated_types_that_the_fast_engine_runs(yard, tiny, name):
+    checks = UNCHECKED | {"fidelity": {"max_kl": 0.1}}
+
+    release = yard.client.release(tiny(), name=name, quant="auto", engine="openvino", checks=checks)
+
+    assert [each.outcome for each in release.candidates] == ["passed", *["untried"] * 3]
+    assert (release.status, release.artifact.quant) == ("deployed", "mixed")
+    assert "in q4_0" in release.artifact.method
+    assert "in q5_0" in release.artifact.method
+    assert "GPTQ" in yard.run("show", release.id).stdout
+
+
 def test_auto_skips_what_cannot_fit(checkpoint, tmp_path):
     edit_json(
         checkpoint / "config.json", hidden_size=4096, intermediate_size=14336, num_hidden_layers=32
     )
 
     with running(tmp_path / "home", memory_gb=6) as yard:
-        release = yard.client.release(checkpoint, quant="auto", wait=False)
+        release = yard.client.release(checkpoint, quant="auto", calibration=ROUNDED, wait=False)
 
     reasons = {candidate.quant: candidate.reason for candidate in release.candidates}
     assert reasons["q4_0"] == ""
@@ -207,6 +221,8 @@ def test_a_k_quant_needs_its_tool_which_a_yes_installs_into_the_home(llama_cpp, 
         folder,
         "--quant",
         "q6_k",
+        "--set",
+        "calibration.method=none",
         "--set",
         "checks.fidelity.enabled=false",
         *BRIEFLY,

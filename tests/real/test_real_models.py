@@ -24,7 +24,8 @@ def yard(tmp_path_factory):
 def test_four_bits_fail_with_a_remedy_while_the_earlier_release_serves(yard, name):
     yard.client.release(SOURCE, name=name, engine="llamacpp", context=256, checks=UNCHECKED)
 
-    failed = yard.run("release", SOURCE, "--name", name, "--quant", "q4_0", *QUICKLY, "--json")
+    rounded = ("--quant", "q4_0", "--set", "calibration.method=none")
+    failed = yard.run("release", SOURCE, "--name", name, *rounded, *QUICKLY, "--json")
 
     assert (failed.returncode, failed.json["status"]) == (1, "failed")
     assert 0.1 < failed.json["checks"]["fidelity"]["metrics"]["kl"] < 0.5

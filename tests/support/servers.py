@@ -20,6 +20,7 @@ from modelyard.server.process import Server
 
 KEY = "test-admin-key"
 OFF = {"enabled": False}
+ROUNDED = {"method": "none"}  # As `calibration`, where that is not the subject.
 UNCHECKED = dict.fromkeys(("fidelity", "stress", "sanity", "safety", "profile"), OFF)
 BRIEFLY = (
     "--engine",

@@ -79,6 +79,8 @@ class ReleaseReport(EvidenceReport):
             bits = artifact.bits_per_weight
             quant = f" as {artifact.quant}, {bits:g} bits per weight" if bits else ""
             yield ReportRow(format_bytes(artifact.bytes) + quant, name="size")
+            if artifact.method:
+                yield ReportRow(artifact.method, name="quantized by")
         if release.engine and release.slots:
             context = f", context {release.context:,}" if release.context else ""
             engine = engine_label(release.engine, release.tuning)

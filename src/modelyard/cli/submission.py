@@ -186,7 +186,7 @@ def _submit(client: Client, spec: Spec, yes: bool) -> list[Release]:
             tell(f"warning: {warning}")
         return releases
 
-    if yes and spec.quant == AUTO:
+    if yes and spec.quant == AUTO and spec.calibration.method == "none":  # It tries K-quants.
         client.install_llama_quantize()
     try:
         return submit()

@@ -48,6 +48,9 @@ def _resolve_paths(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         check = checks.get(name) if isinstance(checks, dict) else None
         if isinstance(check, dict) and isinstance(check.get("prompts"), str | Path):
             check["prompts"] = read(folder / Path(check["prompts"]).expanduser())
+    calibration = table.get("calibration")
+    if isinstance(calibration, dict) and isinstance(calibration.get("prompts"), str | Path):
+        calibration["prompts"] = read_prompts(folder / Path(calibration["prompts"]).expanduser())
     if isinstance(checks, dict) and isinstance(checks.get("eval"), dict):
         checks["eval"] = resolve_eval_paths(checks["eval"], folder)
     generation, sweep = table.get("generation"), table.get("sweep")

@@ -1,6 +1,7 @@
 """The job that packages a generative model in the work folder."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from modelyard.core.progress import Progress, keep_alive
@@ -24,9 +25,18 @@ def _gguf(job: PackageJob, download: Download, folder: Path, progress: Progress)
     checkpoint, original = job.inputs.checkpoint, job.inputs.original
     view = download(checkpoint)
     if not job.inputs.ready_made:
-        return to_gguf.convert(view, job.quant, folder, progress, job.quantizer)
+        calibrate = _calibrator(job, view)
+        return to_gguf.convert(view, job.quant, folder, progress, job.quantizer, calibrate)
     parts = [view.folder / file.name for file in checkpoint.files]
     return to_gguf.adopt(parts, download(original) if original else None, folder, progress)
+
+
+def _calibrator(job: PackageJob, view: CheckpointView) -> to_gguf.Calibrate | None:
+    if not job.calibration:
+        return None
+    from modelyard.jobs.calibration import calibrate  # It imports torch, which rounding does not.
+
+    return partial(calibrate, view, job.calibration, job.quant)
 
 
 def _safetensors(job: PackageJob, download: Download, folder: Path, progress: Progress) -> Contents:

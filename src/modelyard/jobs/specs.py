@@ -6,9 +6,11 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import BaseModel
 
+from modelyard.packaging.calibration_cost import estimate_memory
 from modelyard.packaging.formats import FORMATS
 from modelyard.schemas.artifact import Contents, Manifest, Provenance
 from modelyard.schemas.audit import AuditResult, AuditSample
+from modelyard.schemas.calibration import CalibrationPlan
 from modelyard.schemas.checkpoint import Checkpoint, Inputs
 from modelyard.schemas.encoding import Encoding
 from modelyard.schemas.images import ImageOutputs
@@ -98,10 +100,21 @@ class PackageJob(JobSpec[Contents]):
     quantizer: str | None
 
     @property
+    def calibration(self) -> CalibrationPlan | None:
+        return self.inputs.calibration_for(self.quant)
+
+    @property
     def memory_bytes(self) -> int:
         """Converters stream the weights, but transformers loads them whole."""
+        if self.calibration:
+            working = estimate_memory(self.inputs.shape, self.calibration.method)
+            return memory_to_load(self.inputs.checkpoint) + working
         is_loaded = self.inputs.format == "transformers"
         return memory_to_load(self.inputs.checkpoint) if is_loaded else memory_to_load()
+
+    @property
+    def gpus(self) -> int:
+        return int(bool(self.calibration and self.calibration.on_gpu))
 
     @property
     def disk_bytes(self) -> int:
@@ -111,7 +124,8 @@ class PackageJob(JobSpec[Contents]):
             return 2 * source + (_file_bytes(inputs.original) if inputs.original else 0)
         needs_copy = format.needs_quantizer(self.quant)
         unquantized_copy = inputs.checkpoint.parts[0].loaded_bytes if needs_copy else 0
-        return source + unquantized_copy + format.estimate_bytes(inputs.shape, self.quant)
+        copies = 2 if self.calibration else 1  # Calibrated tensors wait in scratch files.
+        return source + unquantized_copy + copies * format.estimate_bytes(inputs.shape, self.quant)
 
 
 class ExportJob(JobSpec[Contents]):
@@ -173,6 +187,10 @@ class PackageAndStoreJob(JobSpec[Manifest]):
     @property
     def disk_bytes(self) -> int:
         return self.packaging.disk_bytes
+
+    @property
+    def gpus(self) -> int:
+        return self.packaging.gpus
 
 
 class ScoreJob(JobSpec[ScoringResult]):

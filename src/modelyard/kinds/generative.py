@@ -38,7 +38,7 @@ _DEFAULT_SLOTS = 4
 
 class GenerativeKind(ModelKind):
     name, description = "generative", "a generative model"
-    spec_keys = (*COMMON_KEYS, *CHECKPOINT_KEYS, "generation", "sweep", "gpus")
+    spec_keys = (*COMMON_KEYS, *CHECKPOINT_KEYS, "generation", "sweep", "gpus", "calibration")
     converted_formats = ("gguf", "safetensors")  # In order of preference.
     fallback_format = "transformers"
     formats = (*converted_formats, fallback_format)

@@ -5,6 +5,7 @@ from typing import ClassVar
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.packaging.gguf.quantize import KEEP_MXFP4
 from modelyard.schemas.artifact import Contents
+from modelyard.schemas.calibration import MIXED_QUANTS
 from modelyard.schemas.checkpoint import Shape
 from modelyard.schemas.quant import ENCODER_QUANTS, QUANTS
 
@@ -39,6 +40,7 @@ class Gguf(ArtifactFormat):
     auto_quants = ("q4_0", "q4_k_m", "q5_0", "q5_k_m", "q6_k", "q8_0", "bf16")
 
     def estimate_bytes(self, shape: Shape, quant: str) -> int:
+        quant = "q5_0" if quant in MIXED_QUANTS else quant  # Only packaging finds a mixture's size.
         kind = QUANTS[quant]
         bits, embedding_bits = kind.bits, max(kind.bits, QUANTS["q8_0"].bits)
         if kind.external and shape.width % 256:
@@ -50,7 +52,7 @@ class Gguf(ArtifactFormat):
         return _decoder_bytes(shape, bits, embedding_bits) - saved
 
     def needs_quantizer(self, quant: str) -> bool:
-        return QUANTS[quant].external
+        return quant in QUANTS and QUANTS[quant].external
 
 
 class Safetensors(ArtifactFormat):

@@ -1,7 +1,11 @@
 """Packaging a checkpoint as a GGUF artifact."""
 
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import gguf
 from tokenizers import Tokenizer
@@ -25,29 +29,57 @@ from modelyard.packaging.tokenizer import (
 )
 from modelyard.packaging.weights import CheckedWeights
 from modelyard.schemas.artifact import Contents, Prompting
+from modelyard.schemas.calibration import MIXED_QUANTS
 from modelyard.schemas.quant import QUANTS
+
+ROUNDING = "plain rounding"
+
+
+class Calibrated(NamedTuple):
+    """The tensors to write, and how their values were chosen."""
+
+    entries: list[GgufEntry]
+    method: str  # In words, for the report.
+    warnings: list[str]
+    importance_matrix: Path | None = None  # For llama-quantize.
+
+
+# It gets the tensors as they would be rounded, and a scratch folder for its results.
+Calibrate = Callable[[CheckedWeights, list[GgufEntry], Path, Progress], Calibrated]
 
 
 def convert(
-    view: CheckpointView, quant: str, folder: Path, progress: Progress, quantizer: str | None = None
+    view: CheckpointView,
+    quant: str,
+    folder: Path,
+    progress: Progress,
+    quantizer: str | None = None,
+    calibrate: Calibrate | None = None,
 ) -> Contents:
     """Convert a transformers checkpoint to GGUF. K-quants need the path of llama-quantize."""
     weights, tokenizer = CheckedWeights(view), load_tokenizer(view.folder)
     prompting = load_prompting(view.folder, tokenizer, weights.architecture.vocab_size)
-    file = folder / "model.gguf"
-    if not QUANTS[quant].external:
-        _write(weights, file, quant, tokenizer, prompting, progress)
-    elif quantizer:
-        unquantized = folder / "unquantized.gguf"
-        converting, quantizing = subrange(progress, 0, 0.2), subrange(progress, 0.2, 1)
-        _write(weights, unquantized, weights.lossless_quant, tokenizer, prompting, converting)
-        requantize(quantizer, unquantized, file, quant, quantizing)
-        unquantized.unlink()
-    else:
+    base = "q4_0" if quant in MIXED_QUANTS else quant
+    if (is_external := QUANTS[base].external) and not quantizer:
         raise missing_quantizer(quant)
-    contents = _finish([file], quant, tokenizer, prompting)
+    written = weights.lossless_quant if is_external else base
+    file, entries = folder / "model.gguf", _entries(weights, written)
+    result = Calibrated(entries, ROUNDING if QUANTS[base].bits < 8 else "", [])
+    with TemporaryDirectory(dir=folder) as scratch:
+        if calibrate:
+            result = calibrate(weights, entries, Path(scratch), subrange(progress, 0, 0.9))
+            progress = subrange(progress, 0.9, 1)
+        write = partial(_write, weights, result.entries, written, tokenizer, prompting)
+        if is_external and quantizer:
+            write(unquantized := Path(scratch, "unquantized.gguf"), subrange(progress, 0, 0.2))
+            quantizing = subrange(progress, 0.2, 1)
+            requantize(quantizer, unquantized, file, quant, quantizing, result.importance_matrix)
+        else:
+            write(file, progress)
+    contents = _finish([file], base, tokenizer, prompting)
     warnings = [*contents.warnings, *weights.warnings, *weights.architecture.gguf_warnings()]
-    return contents.model_copy(update={"warnings": warnings})
+    described = {"quant": quant, "method": result.method, "warnings": warnings + result.warnings}
+    return contents.model_copy(update=described)
 
 
 def adopt(
@@ -74,12 +106,23 @@ def adopt(
     return _finish(files, prebuilt.quant_of(header), tokenizer, prompting)
 
 
+def _entries(weights: CheckedWeights, quant: str) -> list[GgufEntry]:
+    derived = weights.architecture.derived_tensors()
+    tensors = [(name, name, tensor) for name, tensor in derived.items()]
+    tensors += [(w.name, w.source, w.to_gguf(tensor)) for w, tensor in weights.tensors.items()]
+    return [
+        GgufEntry(name, source, tensor, choose_type(name, tensor.shape, tensor.dtype, quant))
+        for name, source, tensor in tensors
+    ]
+
+
 def _write(
     weights: CheckedWeights,
-    file: Path,
+    entries: list[GgufEntry],
     quant: str,
     tokenizer: Tokenizer,
     prompting: Prompting,
+    file: Path,
     progress: Progress,
 ) -> None:
     architecture = weights.architecture
@@ -90,12 +133,6 @@ def _write(
         architecture.write_metadata(writer)
         write_vocabulary(writer, tokenizer, prompting, architecture.vocab_size)
 
-    tensors = [(name, name, tensor) for name, tensor in architecture.derived_tensors().items()]
-    tensors += [(w.name, w.source, w.to_gguf(tensor)) for w, tensor in weights.tensors.items()]
-    entries = [
-        GgufEntry(name, source, tensor, choose_type(name, tensor.shape, tensor.dtype, quant))
-        for name, source, tensor in tensors
-    ]
     write_gguf(file, architecture.gguf_architecture, write_metadata, entries, progress)
 
 

@@ -74,7 +74,8 @@ def _facts(release: Release, inputs: Inputs, license: str) -> Iterator[str]:
     if original and original != checkpoint:
         yield f"Original checkpoint: {_describe(original)}"
     yield f"License: {license or 'not known; see the source'}"
-    yield f"Quantization: {release.artifact.quant}"
+    method = f", by {release.artifact.method}" if release.artifact.method else ""
+    yield f"Quantization: {release.artifact.quant}{method}"
     yield f"Artifact: {release.artifact.digest}"
     yield f"Released: {release.created_at:%Y-%m-%d}"
 

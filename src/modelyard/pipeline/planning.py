@@ -22,6 +22,7 @@ from modelyard.packaging.sources.downloads import cache_folder
 from modelyard.packaging.sources.view import bytes_to_download
 from modelyard.pipeline import memory_claims
 from modelyard.schemas.artifact import Manifest, Provenance, Recipe
+from modelyard.schemas.calibration import MIXED_QUANTS
 from modelyard.schemas.checkpoint import Candidate, Inputs
 from modelyard.schemas.layout import is_weights
 from modelyard.schemas.quant import AUTO
@@ -66,7 +67,7 @@ def plan_candidates(
 
 
 def quants_to_try(spec: Spec, inputs: Inputs) -> list[str]:
-    """Return one quantization, or for `auto` all of the format's, smallest first."""
+    """Return one quantization, or those that `auto` chooses from, smallest first."""
     format = FORMATS[inputs.format]
     if spec.quant != AUTO:
         return [inputs.ready_made or spec.quant or format.default_quant]
@@ -76,6 +77,9 @@ def quants_to_try(spec: Spec, inputs: Inputs) -> list[str]:
             "quant = auto chooses by the fidelity check, which is turned off.",
             "Name a quant, or turn the check on.",
         )
+    if inputs.calibration:  # The OpenVINO engine reads all of these, and no K-quant.
+        smallest = MIXED_QUANTS if inputs.calibration.method == "gptq" else ("q4_0", "q5_0")
+        return [*smallest, "q8_0", "bf16"]
     return sorted(format.auto_quants, key=lambda quant: artifact_bytes(inputs, quant))
 
 
@@ -101,7 +105,8 @@ def recipe_key(inputs: Inputs, quant: str) -> str:
     # Artifacts of the first revision were stored under a key without their encoding.
     encoding = [inputs.encoding] if inputs.encoding and inputs.encoding.revision else []
     draft = [{"draft": inputs.draft.checkpoint.content}] if inputs.draft else []
-    extras = *inputs.samples, *encoding, *draft
+    calibration = [plan] if (plan := inputs.calibration_for(quant)) else []
+    extras = *inputs.samples, *encoding, *draft, *calibration
     return digest_of(inputs.checkpoint.content, original, *recipe, *extras)
 
 
@@ -170,6 +175,8 @@ def _require_quantizer(inputs: Inputs, quant: str, settings: Settings) -> None:
 
 def _require_disk(inputs: Inputs, quant: str, store: ArtifactStore) -> None:
     packaging = artifact_bytes(inputs, quant) + (inputs.draft.bytes if inputs.draft else 0)
+    if inputs.calibration_for(quant):  # Calibrated tensors wait in scratch files.
+        packaging += artifact_bytes(inputs, quant)
     if _needs_quantizer(inputs, quant):  # A K-quant is made from a temporary unquantized copy.
         packaging += inputs.checkpoint.parts[0].loaded_bytes
     needs = {cache_folder(): sum(map(bytes_to_download, inputs.parts)), store.root: packaging}

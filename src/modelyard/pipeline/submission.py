@@ -12,6 +12,7 @@ from modelyard.core.lanes import run_in_lane
 from modelyard.kinds import inspect_source, kind_of
 from modelyard.packaging.sources import Sources
 from modelyard.pipeline import promotion, records, swaps, transitions
+from modelyard.pipeline.calibration import with_calibration
 from modelyard.pipeline.dependencies import require_dependencies
 from modelyard.pipeline.planning import plan_candidates
 from modelyard.pipeline.services import Services
@@ -48,6 +49,9 @@ async def submit(services: Services, submission: Submission, caller: Caller) -> 
             config, catalog = check.config_in(checks), services.catalog
             await check.validate_references(config, inputs, catalog, services.settings)
 
+    inputs = await asyncio.to_thread(
+        with_calibration, spec, checks.fidelity, inputs, services.environment
+    )
     plan = await asyncio.to_thread(_plan, services, specs[0], inputs)  # A sweep shares one.
 
     def create_all(session: Session) -> list[Release]:

@@ -22,6 +22,7 @@ from modelyard.kinds import inspect_source, kind_of
 from modelyard.packaging.inspection import SubmittedSource
 from modelyard.packaging.sources import Sources
 from modelyard.pipeline import planning
+from modelyard.pipeline.calibration import with_calibration
 from modelyard.schemas.checkpoint import Checkpoint, Inputs
 from modelyard.schemas.engine_benchmark import engine_label
 from modelyard.schemas.launch import Launch
@@ -111,6 +112,7 @@ class StandaloneSubject(Subject):
         if inputs.task in CUSTOM or spec.quant == AUTO or spec.generation.best_of > 1:
             message = "A case's source is a model with one quant, and no best_of."
             raise ModelyardError(Code.UNSUPPORTED, message, "For an ONNX file, use `onnx`.")
+        inputs = with_calibration(spec, spec.checks.fidelity, inputs, self.jobs.environment)
         (quant,) = planning.quants_to_try(spec, inputs)
         packaging = kind_of(inputs).packaging_job(inputs, quant, settings)
         contents = await self.jobs.run(packaging, self.progress)

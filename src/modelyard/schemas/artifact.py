@@ -35,6 +35,7 @@ class Contents(BaseModel, frozen=True):
     quant: str
     bytes: int  # The size of the weights.
     bits_per_weight: float | None = None
+    method: str = ""  # How weights of under 8 bits were chosen, in words.
     format_name: str = ""  # Set where the name of the weights file does not tell.
     tensor_types: dict[str, int] = {}
     warnings: list[str] = []

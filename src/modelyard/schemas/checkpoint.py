@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from modelyard.core.digest import digest_of
+from modelyard.schemas.calibration import CalibrationPlan
 from modelyard.schemas.encoding import Encoding
 from modelyard.schemas.quant import QUANTS
 from modelyard.schemas.tasks import Task
@@ -135,6 +136,7 @@ class Inputs(BaseModel, frozen=True):
     shape: Shape
     ready_made: str | None = None  # The quantization of weights that are released unchanged.
     encoding: Encoding | None = None
+    calibration: CalibrationPlan | None = None  # None if weights are only rounded.
     samples: list[Any] = []  # The requests that a flow is warmed up with.
     draft: Draft | None = None
 
@@ -154,6 +156,9 @@ class Inputs(BaseModel, frozen=True):
                 "flow": ("flow", "flow", "python"),
             }.get(stored["checkpoint"]["form"], generative)
         return stored | dict(zip(("kind", "task", "format"), implied, strict=True))
+
+    def calibration_for(self, quant: str) -> CalibrationPlan | None:
+        return self.calibration.for_quant(quant) if self.calibration else None
 
     @property
     def parts(self) -> list[Checkpoint]:

@@ -51,6 +51,7 @@ class Artifact(BaseModel):
     quant: str
     bytes: int
     bits_per_weight: float | None
+    method: str = ""  # How weights of under 8 bits were chosen, in words.
     warnings: list[str] = []
 
 

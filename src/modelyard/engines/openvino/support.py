@@ -15,6 +15,7 @@ from modelyard.core import machine
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.engines.openvino.architectures import ARCHITECTURES, decoder_of
 from modelyard.packaging.gguf.header import Header, read_header
+from modelyard.schemas.calibration import MIXED_QUANTS
 
 # By default, OpenVINO uses bfloat16 where it can, with 8-bit activations and an 8-bit KV cache.
 # On AMD's Zen 4 that combination produces wrong tokens, so every tuning sets all three.
@@ -35,7 +36,7 @@ TUNINGS = {
     },
 }
 
-_WEIGHT_TYPES = (Type.F32, Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0)
+_WEIGHT_TYPES = (Type.F32, Type.F16, Type.BF16, Type.Q8_0, Type.Q5_0, Type.Q4_0)
 _TENSOR_NAMES = re.compile(
     r"(token_embd|output|output_norm|rope_freqs)\.weight"
     r"|blk\.\d+\.attn_(q|k)_norm\.weight"
@@ -75,7 +76,8 @@ def require_supported(header: Header) -> None:
 
 
 def require_quant(quant: str) -> None:
-    if quant not in (quants := [type.name.lower() for type in _WEIGHT_TYPES]):
+    quants = [type.name.lower() for type in _WEIGHT_TYPES]
+    if quant not in (*quants, *MIXED_QUANTS):
         raise _unsupported(f"does not run {quant} weights, but only {', '.join(quants)}")
 
 

@@ -58,6 +58,10 @@ class GgufWeights:
         # The codes are signed, because subtracting a zero point slows the float32 kernels.
         if info.type is Type.Q8_0:
             type, codes = ov.Type.i8, blocks[..., 2:]
+        elif info.type is Type.Q5_0:  # OpenVINO has no 5-bit type, so each code takes a byte.
+            fifth_bits = np.unpackbits(blocks[..., 2:6], axis=-1, bitorder="little")
+            nibbles = np.concatenate([blocks[..., 6:] & 0xF, blocks[..., 6:] >> 4], axis=-1)
+            type, codes = ov.Type.i8, (nibbles | fifth_bits << 4) - np.uint8(16)
         else:  # GGUF packs codes i and i + 16 into a byte, and OpenVINO packs i and i + 1.
             unpacked = np.concatenate([blocks[..., 2:] & 0xF, blocks[..., 2:] >> 4], axis=-1)
             type, codes = ov.Type.i4, (unpacked[..., ::2] | unpacked[..., 1::2] << 4) ^ 0x88

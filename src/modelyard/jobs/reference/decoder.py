@@ -39,6 +39,11 @@ class ReferenceDecoder:
             buffer.data = buffer.data.to(device, dtype)
         self._vocab_size = self._model.get_input_embeddings().weight.shape[0]
 
+    @property
+    def model(self) -> Any:
+        """The transformers model, with any adapter's layers in it."""
+        return self._model
+
     def end_tokens(self, tokenizer_eos: int | None) -> list[int]:
         config = self._model.config
         ids = [tokenizer_eos]

@@ -44,11 +44,26 @@ async def install_quantizer(tools: Path) -> None:
         ) from None
 
 
-def requantize(program: str, source: Path, file: Path, quant: str, progress: Progress) -> None:
-    command = [program, str(source), str(file), quant.upper(), str(machine.cores())]
+def requantize(
+    program: str,
+    source: Path,
+    file: Path,
+    quant: str,
+    progress: Progress,
+    importance_matrix: Path | None = None,
+) -> None:
+    # The matrix's path is written into the file, so it is relative, to keep the digest stable.
+    options = ["--imatrix", importance_matrix.name] if importance_matrix else []
+    paths = (str(path.absolute()) for path in (source, file))
+    command = [str(Path(program).absolute()), *options, *paths, quant.upper(), str(machine.cores())]
     last_lines: deque[str] = deque(maxlen=3)
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+        command,
+        cwd=importance_matrix.parent if importance_matrix else None,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
     ) as process:
         for line in process.stdout or ():
             last_lines.append(line.strip())
