@@ -98,7 +98,8 @@ __main__.main()
 def test_an_engine_that_will_not_start_loses_and_unverified_tunings_do_not_race(
     timed, fresh, tiny, monkeypatch
 ):
-    replace_command(monkeypatch, lambda argv: [argv[0], "-c", "exit('error: no luck')"])
+    dies = "print('ValueError: no luck', *range(50), sep='\\n'); raise RuntimeError('See above')"
+    replace_command(monkeypatch, lambda argv: [argv[0], "-uc", dies])
 
     release = fresh.client.release(tiny(), name="a", engine="auto", checks=UNCHECKED)
 

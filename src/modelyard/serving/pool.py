@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
+from itertools import chain
 from typing import Any, Protocol
 
 from modelyard.core.errors import Code, ModelyardError
@@ -23,7 +24,7 @@ from modelyard.schemas.spec import Replicas
 from modelyard.serving.autoscaling import Demand, desired_count, total_demand
 from modelyard.serving.ready_replica import ReadyReplica, warm_up
 from modelyard.serving.slots import Slots
-from modelyard.targets.base import ReplicaSetState, Target
+from modelyard.targets.base import ReplicaSetState, Target, names_exception
 from modelyard.targets.capacity import Capacity
 
 logger = logging.getLogger(__name__)
@@ -313,7 +314,8 @@ class ReplicaPool:
             return ModelyardError(Code.FLOW_FAILED, last, "Fix the flow and release it again.")
         if len(self._deaths) >= _MAX_FAILED_STARTS:
             how, *lines = self._deaths[-1].splitlines()
-            cause = next((line for line in lines if "error" in line.lower()), "".join(lines[-1:]))
+            errors = filter(names_exception, lines), (e for e in lines if "error" in e.lower())
+            cause = next(chain(*errors, lines[-1:]), "")
             message = f"The engine keeps failing to start: it {how}. {cause:.300}"
         elif time.monotonic() - self._last_ready > timeout:
             message = f"The engine was not ready within {timeout:g} seconds. {self._pending_reason}"

@@ -1,5 +1,6 @@
 """The two halves of a target: the `Environment` that it offers, and the running `Target`."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -143,6 +144,11 @@ class Environment(ABC):
             gpu_sizes = [int(gpu_gb * 1e9)] * len(gpu_sizes)
         memory = int(memory_gb * 1e9) if memory_gb else default_memory
         return Capacity(memory, tuple(filter(None, gpu_sizes)))
+
+
+def names_exception(line: str) -> bool:
+    """Return whether a line of output is the one that ends a Python traceback."""
+    return bool(re.search(r"\w(Error|Exception): ", line)) and "WARNING" not in line
 
 
 def describe_exit(exit_status: int) -> str:

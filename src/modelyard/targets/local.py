@@ -22,7 +22,14 @@ from modelyard.core.processes import ownership_env
 from modelyard.core.settings import Settings
 from modelyard.core.telemetry import NO_TELEMETRY
 from modelyard.schemas.launch import Address, Command, Launch
-from modelyard.targets.base import Environment, JobState, ReplicaSetState, Target, describe_exit
+from modelyard.targets.base import (
+    Environment,
+    JobState,
+    ReplicaSetState,
+    Target,
+    describe_exit,
+    names_exception,
+)
 from modelyard.targets.capacity import Capacity
 from modelyard.targets.child import Child
 from modelyard.targets.gpus import GpuAllocator, GpuClaim
@@ -227,7 +234,9 @@ class _Replica:
             pass
         self.address = None
         if child.exit_status is not None:
-            tail = [line for line in child.take_lines() if line][-12:]
+            lines = [line for line in child.take_lines() if line]
+            # vLLM reports the root cause in another process, long before its own last lines.
+            tail = [*filter(names_exception, lines[-500:-12])][:3] + lines[-12:]
             self._deaths.append("\n".join([describe_exit(child.exit_status), *tail]))
         child.stop(_GRACE_SECONDS)
 
