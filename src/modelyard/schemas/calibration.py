@@ -16,7 +16,7 @@ K_QUANTS = ("q4_k_m", "q5_k_m", "q6_k")  # llama-quantize takes only importance 
 MIXED_QUANTS = {"mixed": 0.75, "mixed_safe": 0.35}
 
 
-class Calibration(Strict):
+class CalibrationConfig(Strict):
     method: Literal["auto", "gptq", "importance", "none"] = Field(
         "auto", description="For quants under 8 bits. `auto` is `gptq` unless that is too costly."
     )

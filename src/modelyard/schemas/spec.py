@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from modelyard.core.names import Name, RefText, base_url, name_for
 from modelyard.core.validation import Strict, dotted, merged, nested, parse
-from modelyard.schemas.calibration import Calibration
+from modelyard.schemas.calibration import CalibrationConfig
 from modelyard.schemas.checks import Checks
 from modelyard.schemas.generation import MAX_CHOICES, Sampling, TemplateVariables
 from modelyard.schemas.quant import validate_quant
@@ -180,7 +180,7 @@ class Spec(Strict):
     samples: list[Any] = Field(
         [], max_length=100, description="Request bodies for checking a flow or an ONNX file."
     )
-    calibration: Calibration = Calibration()
+    calibration: CalibrationConfig = CalibrationConfig()
     flow: Flow = Flow()
     outside: OutsideServer = OutsideServer()
     replicas: Replicas = Replicas()
