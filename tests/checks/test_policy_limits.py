@@ -76,7 +76,7 @@ LENIENT = [
 # These choose the model or where it runs, so the checks measure whatever they lead to.
 CHOOSE_THE_MODEL = (
     *("source", "base", "original", "quant", "calibration"),
-    *("engine", "slots", "gpus", "outside"),
+    *("engine", "slots", "gpus", "outside", "speculative_decoding", "draft_model"),
 )
 REACH_NO_GATE = ("name", "note", "tags", "swap", "check_only", "change_task", "replicas", "flow")
 TESTED_APART = ("samples", "sweep", "checks.profile", "generation.persona.")

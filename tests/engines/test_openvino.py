@@ -93,6 +93,22 @@ def test_fused_projections_may_have_different_types(tiny, tmp_path, monkeypatch)
     np.testing.assert_allclose(logits(source), expected, atol=0.01)
 
 
+def test_no_step_width_makes_openvino_repack_the_weights_again(tmp_path):
+    from modelyard.engines.openvino.reader import Reader
+
+    source = checkpoints.write("llama", tmp_path / "large", config={"intermediate_size": 2**14})
+    packaged = Packaged(source, tmp_path, quant="q8_0")
+    reader = Reader(packaged.file, 256, 1)
+    address = np.frombuffer(reader._runner._weights.scratch._map, np.uint8).ctypes.data
+
+    for width in (4, 16, 200):
+        reader.next_logits([width] * width)
+
+    maps = psutil.Process().memory_maps(grouped=False)
+    (originals,) = (each for each in maps if each.addr.startswith(f"{address:x}-"))
+    assert originals.rss < packaged.file.stat().st_size / 4
+
+
 def test_the_original_weights_are_paged_out_but_stay_readable():
     data, scratch, process = np.arange(2**23), ScratchFile(2**26), psutil.Process()
     stored = scratch.store(data).view(data.dtype)

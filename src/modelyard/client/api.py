@@ -284,7 +284,7 @@ class Client:
         if file := spec.checks.eval.file:
             stored = {"checks": {"eval": {"file": self.evals.upload(file)}}}
             spec = parse(Spec, merged(spec.model_dump(exclude_defaults=True), stored))
-        sources = spec.source, spec.original, spec.base
+        sources = spec.source, spec.original, spec.base, spec.draft_model
         local_paths = [name for name in sources if name and Path(name).is_absolute()]
         uploads = {
             name: upload(self._transport, locate(Path(name), spec.quant), on_upload)

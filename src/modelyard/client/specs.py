@@ -13,7 +13,7 @@ from modelyard.core.validation import dotted, merged, parse
 from modelyard.schemas.evals import digest_in
 from modelyard.schemas.spec import Spec, expand_sweep
 
-SOURCE_KEYS = ("source", "original", "base")
+SOURCE_KEYS = ("source", "original", "base", "draft_model")
 
 
 def load_spec(
@@ -28,7 +28,7 @@ def load_spec(
         )
     spec = parse(Spec, table)
     expand_sweep(spec)  # This validates the sweep's values too.
-    for name in (spec.source, spec.original, spec.base):
+    for name in (spec.source, spec.original, spec.base, spec.draft_model):
         if name and Path(name).is_absolute():
             located = locate(Path(name), spec.quant if name == spec.source else None)
             if not spec.base and (base := _local_base(named_base(located), located.folder)):

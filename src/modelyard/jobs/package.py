@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from modelyard.core.progress import Progress, keep_alive
 from modelyard.jobs.specs import JobPaths, PackageJob, reset_packaged_folder
 from modelyard.packaging import to_gguf
 from modelyard.packaging.sources.view import CheckpointView, fetch
 from modelyard.schemas.artifact import Contents
-from modelyard.schemas.checkpoint import Checkpoint
+from modelyard.schemas.checkpoint import DRAFT_QUANT, DRAFT_WEIGHTS, Checkpoint
 
 Download = Callable[[Checkpoint], CheckpointView]
 
@@ -18,7 +19,17 @@ def run(job: PackageJob, paths: JobPaths, progress: Progress) -> Contents:
     def download(checkpoint: Checkpoint) -> CheckpointView:
         return fetch(checkpoint, paths.work, paths.open_store(), keep_alive(progress))
 
-    return _PACKAGERS[job.inputs.format](job, download, reset_packaged_folder(paths), progress)
+    folder = reset_packaged_folder(paths)
+    if job.inputs.draft:
+        _add_draft(download(job.inputs.draft.checkpoint), folder, keep_alive(progress))
+    return _PACKAGERS[job.inputs.format](job, download, folder, progress)
+
+
+def _add_draft(view: CheckpointView, folder: Path, progress: Progress) -> None:
+    """Keep only the draft model's weights, since it shares the served model's tokenizer."""
+    with TemporaryDirectory(dir=folder) as scratch:
+        contents = to_gguf.convert(view, DRAFT_QUANT, Path(scratch), progress)
+        Path(scratch, contents.weights).rename(folder / DRAFT_WEIGHTS)
 
 
 def _gguf(job: PackageJob, download: Download, folder: Path, progress: Progress) -> Contents:

@@ -120,12 +120,14 @@ class PackageJob(JobSpec[Contents]):
     def disk_bytes(self) -> int:
         inputs, format = self.inputs, FORMATS[self.inputs.format]
         source = _file_bytes(inputs.checkpoint)
+        draft = _file_bytes(inputs.draft.checkpoint) + inputs.draft.bytes if inputs.draft else 0
         if inputs.ready_made:  # The files are copied, and the original may give the tokenizer.
-            return 2 * source + (_file_bytes(inputs.original) if inputs.original else 0)
+            return 2 * source + draft + (_file_bytes(inputs.original) if inputs.original else 0)
         needs_copy = format.needs_quantizer(self.quant)
         unquantized_copy = inputs.checkpoint.parts[0].loaded_bytes if needs_copy else 0
         copies = 2 if self.calibration else 1  # Calibrated tensors wait in scratch files.
-        return source + unquantized_copy + copies * format.estimate_bytes(inputs.shape, self.quant)
+        packaged = copies * format.estimate_bytes(inputs.shape, self.quant)
+        return source + draft + unquantized_copy + packaged
 
 
 class ExportJob(JobSpec[Contents]):

@@ -17,6 +17,7 @@ from modelyard.kinds.base import (
     overrides_of,
     resolve_context,
 )
+from modelyard.kinds.draft_model import inspect_draft
 from modelyard.kinds.fallback import shape_in_transformers
 from modelyard.packaging.formats import FORMATS
 from modelyard.packaging.gguf.header import Header
@@ -34,11 +35,20 @@ from modelyard.serving.replica_manager import ReplicaManager
 from modelyard.serving.router import Router
 
 _DEFAULT_SLOTS = 4
+_SPECULATION_KEYS = "speculative_decoding", "draft_model"
 
 
 class GenerativeKind(ModelKind):
     name, description = "generative", "a generative model"
-    spec_keys = (*COMMON_KEYS, *CHECKPOINT_KEYS, "generation", "sweep", "gpus", "calibration")
+    spec_keys = (
+        *COMMON_KEYS,
+        *CHECKPOINT_KEYS,
+        *_SPECULATION_KEYS,
+        "generation",
+        "sweep",
+        "gpus",
+        "calibration",
+    )
     converted_formats = ("gguf", "safetensors")  # In order of preference.
     fallback_format = "transformers"
     formats = (*converted_formats, fallback_format)
@@ -63,6 +73,10 @@ class GenerativeKind(ModelKind):
             ENGINES[spec.engine](settings).require_gguf(_gguf_header(submitted))
         if FORMATS[format].loads_in_transformers:  # Its engines apply every sliding window.
             shape = shape.with_window_applied()
+        draft = None
+        if spec.draft_model:
+            header = _gguf_header(submitted) if format == "gguf" else None
+            draft = inspect_draft(submitted, header, settings)
         # This is last, because hashing a folder takes the longest.
         checkpoint = submitted.pin()
         loads_in_transformers = not quant or checkpoint.quant in DEQUANTIZABLE
@@ -74,6 +88,7 @@ class GenerativeKind(ModelKind):
             original=submitted.pin_original() or (checkpoint if loads_in_transformers else None),
             shape=shape,
             ready_made=quant,
+            draft=draft,
         )
 
     def _is_served_unchanged(self, submitted: SubmittedSource, settings: Settings) -> bool:
@@ -122,6 +137,8 @@ class GenerativeKind(ModelKind):
             overrides=overrides_of(spec),
             may_reduce_slots=not spec.slots,
             may_reduce_context=not spec.context,
+            speculative=spec.speculative_decoding,
+            draft=inputs.draft,
         )
 
     async def open(

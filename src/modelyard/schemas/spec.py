@@ -166,6 +166,15 @@ class Spec(Strict):
     gpus: int | None = Field(
         None, ge=0, le=8, description="GPUs per replica; by default one, if there is any."
     )
+    speculative_decoding: bool = Field(
+        True, description="Let the OpenVINO engine check several guessed tokens in one step."
+    )
+    draft_model: str | None = Field(
+        None,
+        min_length=1,
+        max_length=4096,
+        description="A small model with the same vocabulary, which guesses those tokens.",
+    )
     swap: bool = Field(
         False, description="If both do not fit, stop the live release while this one is checked."
     )
@@ -194,6 +203,12 @@ class Spec(Strict):
     def _validate_external_url(self) -> Self:
         if self.outside.model:
             base_url(self.source)
+        return self
+
+    @model_validator(mode="after")
+    def _require_use_of_draft(self) -> Self:
+        if self.draft_model and not self.speculative_decoding:
+            raise ValueError("It has no use for a draft_model with speculative_decoding off")
         return self
 
     @model_validator(mode="after")

@@ -16,6 +16,9 @@ from modelyard.engines.openvino.weights import ALL_ROWS, GgufWeights, Node, Rows
 
 # For each sequence: how many tokens are in the KV cache, and where its new tokens and blocks begin.
 _ATTENTION_METADATA = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")
+# For steps of 7 to 80 tokens, oneDNN repacks a matrix into a second layout if its rows are a
+# multiple of 32, and OpenVINO keeps both. A few unused rows keep the weights in memory once.
+_PADDING_ROWS = 8
 
 
 def _constant(value: Any, type: Any = None) -> Node:
@@ -55,7 +58,7 @@ class DecoderGraph:
         lm_head = "output" if "output.weight" in self._weights else "token_embd"
         logits = self._linear(self._rms_norm(x, "output_norm"), lm_head)
         logits = _scaled(logits, 1 / self._decoder.logit_divisor)
-        return ov.Model([logits], list(self._inputs.values()))
+        return ov.Model([_as_output(logits)], list(self._inputs.values()))
 
     def _input(self, name: str, shape: list[int], type: ov.Type = ov.Type.i32) -> Node:
         if name not in self._inputs:
@@ -77,16 +80,18 @@ class DecoderGraph:
         return [outputs[name] for name in rows_by_name]
 
     def _fused_linear(self, x: Node, rows_by_name: dict[str, Rows]) -> list[Node]:
-        weights = self._weights
-        matrices = {f"{name}.weight": rows for name, rows in rows_by_name.items()}
-        x = op.matmul(x, weights.matrix(matrices), False, True)
-        if all(f"{name}.bias" in weights for name in rows_by_name):
-            biases = [weights.vector(f"{name}.bias")[rows] for name, rows in rows_by_name.items()]
+        weights, last = self._weights, list(rows_by_name)[-1]
+        sizes = [weights.num_rows(f"{name}.weight") for name in rows_by_name]
+        padding = 0 if sum(sizes) % 32 else _PADDING_ROWS
+        padded = np.pad(np.arange(sizes[-1])[rows_by_name[last]], (0, padding))
+        parts = (rows_by_name | {last: padded}).items()
+        matrix = weights.matrix({f"{name}.weight": rows for name, rows in parts})
+        x = op.matmul(x, matrix, False, True)
+        if f"{last}.bias" in weights:
+            biases = [weights.vector(f"{name}.bias")[rows] for name, rows in parts]
             x = op.add(x, _constant(np.concatenate(biases)[None]))
-        if len(matrices) == 1:
-            return [x]
-        sizes = [weights.num_rows(name) for name in matrices]
-        return list(op.variadic_split(x, _constant(1), _constant(sizes)).outputs())
+        lengths = [*sizes, padding] if padding else sizes
+        return list(op.variadic_split(x, _constant(1), _constant(lengths)).outputs()[: len(sizes)])
 
     def _rms_norm(self, x: Node, name: str) -> Node:
         epsilon = _constant(self._config("attention.layer_norm_rms_epsilon"), "f")

@@ -17,6 +17,7 @@ Node = Any
 Rows = NDArray[np.intp] | slice
 ALL_ROWS = slice(None)
 _FLOAT_TYPES = {Type.F32: ov.Type.f32, Type.F16: ov.Type.f16, Type.BF16: ov.Type.bf16}
+_Q8_0_BLOCK = np.dtype([("scale", "<f2", (1,)), ("codes", "i1", (32,))])
 
 
 class GgufWeights:
@@ -40,7 +41,11 @@ class GgufWeights:
 
     def embed(self, ids: list[int]) -> NDArray[np.float32]:
         """Look tokens up in the memory-mapped file, so that only the rows in use take memory."""
-        return gguf.dequantize(self._embeddings[ids], self.type_of("token_embd.weight"))
+        rows, type = self._embeddings[ids], self.type_of("token_embd.weight")
+        if type is not Type.Q8_0:
+            return gguf.dequantize(rows, type)
+        blocks = rows.view(_Q8_0_BLOCK)  # The general routine takes 2% of a small model's step.
+        return np.multiply(blocks["codes"], blocks["scale"], dtype=np.float32).reshape(len(ids), -1)
 
     def vector(self, name: str) -> NDArray[np.float32]:
         return gguf.dequantize(np.array(self._raw_bytes(name)), self.type_of(name)).ravel()
