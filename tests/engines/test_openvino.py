@@ -78,6 +78,18 @@ def test_weights_are_loaded_losslessly(quant, tiny, tmp_path):
     np.testing.assert_array_equal(weights.embed([5, 0, 5]), table[[5, 0, 5]])
 
 
+@pytest.mark.parametrize("quant", ["q8_0", "q5_0", "q4_0"])
+def test_the_memory_plan_counts_the_weights_as_they_are_loaded(quant, tiny, tmp_path):
+    from modelyard.engines.openvino.weights import ALL_ROWS, GgufWeights
+
+    weights = GgufWeights(Packaged(tiny(), tmp_path, quant=quant).file)
+    (info,) = (info for info in weights.header.tensors if info.name == "blk.0.ffn_up.weight")
+    weights.matrix({info.name: ALL_ROWS})
+
+    added = support.added_bytes(weights.header._replace(tensors=[info]))
+    assert weights._raw_bytes(info.name).nbytes + added == weights.scratch._size
+
+
 def test_fused_projections_may_have_different_types(tiny, tmp_path, monkeypatch):
     from modelyard.engines.openvino.reader import Reader
 

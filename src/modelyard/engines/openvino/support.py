@@ -37,6 +37,8 @@ TUNINGS = {
 }
 
 _WEIGHT_TYPES = (Type.F32, Type.F16, Type.BF16, Type.Q8_0, Type.Q5_0, Type.Q4_0)
+# What a block of 32 weights gains when it is loaded: a float32 scale, and a byte for a 5-bit code.
+_ADDED_BYTES_PER_BLOCK = {Type.Q8_0: 2, Type.Q5_0: 14, Type.Q4_0: 2}
 _TENSOR_NAMES = re.compile(
     r"(token_embd|output|output_norm|rope_freqs)\.weight"
     r"|blk\.\d+\.attn_(q|k)_norm\.weight"
@@ -84,6 +86,11 @@ def require_quant(quant: str) -> None:
 def _unsupported(reason: str) -> ModelyardError:
     message = f"The openvino engine {reason}."
     return ModelyardError(Code.UNSUPPORTED, message, "Use --engine auto or llamacpp.")
+
+
+def added_bytes(header: Header) -> int:
+    """Return how much larger the weights are in a replica's memory than in their file."""
+    return sum(_ADDED_BYTES_PER_BLOCK.get(t.type, 0) * t.numel // 32 for t in header.tensors)
 
 
 def head_size(header: Header) -> int:

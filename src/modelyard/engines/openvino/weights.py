@@ -45,7 +45,8 @@ class GgufWeights:
         if type is not Type.Q8_0:
             return gguf.dequantize(rows, type)
         blocks = rows.view(_Q8_0_BLOCK)  # The general routine takes 2% of a small model's step.
-        return np.multiply(blocks["codes"], blocks["scale"], dtype=np.float32).reshape(len(ids), -1)
+        values: NDArray[np.float32] = blocks["codes"] * blocks["scale"].astype(np.float32)
+        return values.reshape(len(ids), -1)
 
     def vector(self, name: str) -> NDArray[np.float32]:
         return gguf.dequantize(np.array(self._raw_bytes(name)), self.type_of(name)).ravel()

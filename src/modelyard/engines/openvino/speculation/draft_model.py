@@ -32,7 +32,8 @@ class DraftModel:
             yield Guess(id, _confidence(1 / np.exp(logits - logits[id]).sum()))
 
     def _readable(self, token_ids: list[int]) -> list[int]:
-        return np.minimum(token_ids, self._vocab_size - 1).tolist()
+        clamped: list[int] = np.minimum(token_ids, self._vocab_size - 1).tolist()
+        return clamped
 
 
 def _confidence(probability: float) -> float:
