@@ -28,8 +28,10 @@ def test_the_example_passes_and_then_names_the_block_of_resnet_50_that_is_broken
         numpy_helper.from_array(numpy_helper.to_array(weight).swapaxes(2, 3).copy(), weight.name)
     )
     onnx.save(model, folder / "resnet" / "model.onnx")
+    suite = folder / "nightly.toml"  # The chat model's fidelity has no baseline, and has passed.
+    suite.write_text(suite.read_text().replace("fidelity = { max_kl = 0.02 }", ""))
 
-    second = modelyard("regress", folder / "nightly.toml", home=tmp_path, env=env)
+    second = modelyard("regress", suite, home=tmp_path, env=env)
 
     print(first.stdout, second.stdout)
     assert (second.returncode, "It first diverges at stage3.block4" in second.stdout) == (1, True)

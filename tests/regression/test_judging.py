@@ -3,9 +3,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
-from benchmarks.replay import replayed
+from benchmarks.replay import replay_paired, replay_stored
 from modelyard.checks.baseline import comparison
 from modelyard.checks.fidelity import outputs
 from modelyard.core import machine
@@ -17,14 +18,55 @@ from modelyard.schemas.checks import FidelityCheck
 from modelyard.schemas.regression import CaseResult, Measurement, Run
 from tests.support import graphs
 
-# From `python -m benchmarks.false_alarms --save`.
+# Each model's samples on quiet cores, with the calibration task's time beside each.
 RECORDED = json.loads(Path(__file__).with_name("timings.json").read_text())
 
 
 @pytest.mark.parametrize("model", RECORDED)
 def test_on_recorded_timings_false_alarms_are_rare_and_a_fifth_slower_is_caught(model):
-    assert replayed(RECORDED[model], 1, nights=300)["slower"] < 300 / 20
-    assert replayed(RECORDED[model], 1.2, nights=300)["slower"] >= 300 * 0.9
+    seconds, yardstick = zip(*RECORDED[model], strict=True)
+    series = Measurement(value=0, seconds=seconds, yardstick=yardstick)
+
+    assert replay_stored(comparison.compare, series, series, 1, nights=300)["slower"] < 15
+    assert replay_stored(comparison.compare, series, series, 1.2, nights=300)["slower"] >= 270
+
+
+def test_pairs_are_judged_rightly_while_the_machines_speed_triples():
+    noise = np.random.default_rng(0).lognormal(0, 0.05, 160)
+    series = Measurement(value=0, seconds=np.geomspace(1, 3, 160) * noise)
+
+    assert set(replay_paired(series, 1)) == {"same"}
+    assert set(replay_paired(series, 1.2)) == {"slower"}
+
+
+@pytest.mark.parametrize(
+    ("wall", "cpu", "yardstick", "method", "finding"),
+    [
+        (1.3, 1, 1, "wall time", "slower"),  # It waits, or has lost a thread.
+        (1, 1.3, 1, "wall time", "same"),  # It spins more.
+        (1.4, 0.7, 1.5, "cpu time", "same"),
+        (1.4, 1.3, 1.5, "cpu time", "slower"),
+        (2.6, 1.3, 2.2, "cpu time", "slower"),
+        (2, 1, 1.5, "wall time", "contended"),
+    ],
+)
+def test_cpu_time_judges_on_contended_cores_and_excuses_no_wall_time(
+    wall, cpu, yardstick, method, finding
+):
+    def series(wall, cpu, yardstick):
+        times = {"seconds": wall, "cpu_seconds": cpu, "yardstick": yardstick, "cpu_yardstick": 1}
+        return Measurement(value=0, **{name: [each] * 30 for name, each in times.items()})
+
+    found = comparison.compare(series(wall, cpu, yardstick), series(1, 1, 1), 0.1)
+
+    assert (found.method, found.finding) == (method, finding)
+
+
+def test_a_baseline_with_no_cpu_time_is_compared_by_wall_time():
+    old = Measurement(value=0, seconds=[1] * 30, yardstick=[1] * 30)
+    now = old.model_copy(update={"cpu_seconds": [9] * 30, "cpu_yardstick": [0.5] * 30})
+
+    assert comparison.compare(now, old, 0.1)[:2] == ("wall time", "same")
 
 
 @pytest.mark.parametrize(

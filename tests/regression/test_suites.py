@@ -120,6 +120,12 @@ def test_a_checkpoint_is_held_to_its_accepted_baseline(regress, tmp_path):
     )
     assert "Much better than the baseline: bot throughput." in done.stdout
     assert json.loads((tmp_path / "nightly.baselines.json").read_text()) == baselines
+    assert "the artifact, launch and software are unchanged" in " ".join(done.stdout.split())
+
+    requantized = suite.replace("golden =", 'spec.quant = "f16"\n# golden =')
+    throughput, _ = regress(requantized, "--json").json["cases"][0]["checks"]
+
+    assert (throughput["method"], throughput["verdict"]) == ("paired", "passed")
 
 
 @pytest.mark.slow

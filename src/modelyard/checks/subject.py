@@ -36,6 +36,8 @@ E = TypeVar("E")
 # Keeps Modelyard's other work off the machine, for a timed measurement.
 Exclusive = Callable[[], AbstractAsyncContextManager[None]]
 
+_NO_BASELINE_REPLICA = Skip("the case has no artifact on a replica of its own")
+
 
 class Cache(Protocol):
     async def get(self, name: str, key: str, model: type[R]) -> R | None: ...
@@ -87,7 +89,12 @@ class Subject(ABC):
     catalog: Catalog = Catalog()
     cache: Cache | None = None
     process: ModelProcess | None = None
+    yields_cpu: bool = False  # Whether its CPU time measures its work, even on contended cores.
     exclusive: Exclusive = staticmethod(nullcontext)
+    # Runs a suite's accepted baseline beside the subject, or says why it does not.
+    open_baseline: "Callable[[], AbstractAsyncContextManager[Subject | Skip]]" = staticmethod(
+        lambda: nullcontext(_NO_BASELINE_REPLICA)
+    )
 
     @property
     def task(self) -> Task:

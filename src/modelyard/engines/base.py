@@ -61,6 +61,8 @@ class Engine(ABC):
     formats: ClassVar[tuple[str, ...]]  # The names of the artifact formats that it runs.
     logs_output: ClassVar[bool] = False  # Whether its replicas' output goes to the release's log.
     is_optional: ClassVar[bool] = False  # Whether users install it separately.
+    # Whether its waiting threads give up their cores. If they spin on, contention adds CPU time.
+    yields_cpu: ClassVar[bool] = False
     grammar_syntax: ClassVar[GrammarSyntax] = "lark"  # What `Options.grammar` must be written in.
 
     def __init__(self, settings: Settings) -> None:

@@ -2,12 +2,14 @@
 
 import platform
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
 from modelyard.core import machine
+from modelyard.core.digest import digest_of
 from modelyard.core.errors import Code, ModelyardError
-from modelyard.core.files import read_bytes, writing
+from modelyard.core.files import read_bytes, sha256_of, writing
 from modelyard.core.text import json_object, pluralize
 from modelyard.core.validation import parse
 from modelyard.doctor import gpu
@@ -66,11 +68,19 @@ def facts() -> dict[str, str]:
         "hardware": str(machine.hardware()),
         "kernel": platform.release(),
         "python": platform.python_version(),
+        "modelyard's code": _code_digest(),
     }
     for name in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
     return found | {f"driver of {name}": driver for name, driver in gpu.driver_versions().items()}
+
+
+@cache
+def _code_digest() -> str:
+    """Hash Modelyard's own source, which can change while its version number does not."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return digest_of([sha256_of(file) for file in files])[:12]
 
 
 def changes(before: dict[str, str], now: dict[str, str]) -> list[str]:

@@ -36,6 +36,7 @@ class Plan(BaseModel):
     inputs: Inputs | None = None  # Set, with `launch`, for a release whose artifact is local.
     launch: Launch | None = None
     baseline: Baseline | None = None
+    baseline_folder: Path | None = None  # Where the baseline's artifact is kept, or is to be.
     is_accepting: bool = False
 
 

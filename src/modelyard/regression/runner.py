@@ -16,7 +16,7 @@ from modelyard.core.errors import WRONG_INPUT, ModelyardError
 from modelyard.core.settings import Settings
 from modelyard.core.text import pluralize
 from modelyard.doctor import diagnose, resources
-from modelyard.regression import baselines
+from modelyard.regression import baselines, kept_baselines
 from modelyard.regression.commands import Commands
 from modelyard.regression.logs import folded_warnings
 from modelyard.regression.plans import Plan, plan_for, require_files
@@ -50,6 +50,7 @@ class SuiteRunner:
         self._baselines, self._hardware = baselines.read(self.file), baselines.kind_of_hardware()
         with self._suite_lock():
             started, at = time.monotonic(), datetime.now(UTC)
+            self._started_at = at
             findings = diagnose.diagnose_machine(self.settings)
             findings += diagnose.diagnose_home(self.settings, thorough=False)
             problems = [finding for finding in findings if self._is_affected_by(finding)]
@@ -58,9 +59,7 @@ class SuiteRunner:
                 results = [CaseResult(name="doctor", outcome="machine", cause=cause)]
             else:
                 results = self._run_with_commands(logs or self._new_log_folder(at))
-        accepted = [each.name for each in results if self.is_accepting and self._accept(each, at)]
-        if accepted:
-            baselines.write(self.file, self._baselines)
+            accepted = self._accept_passed(results) if self.is_accepting else []
         for check in (check for each in results for check in each.checks):
             check.measurement = None
         worst = most_severe_first(results)[0]
@@ -145,6 +144,9 @@ class SuiteRunner:
             plan.baseline = (
                 None if self.is_accepting else self._baselines.for_case(case.name, self._hardware)
             )
+            if plan.baseline or self.is_accepting:
+                at = plan.baseline.accepted_at if plan.baseline else self._started_at
+                plan.baseline_folder = self._baseline_folder(case.name, at)
             limits = (
                 case.silence_seconds or self.suite.silence_seconds,
                 case.limit_seconds or self.suite.limit_seconds,
@@ -159,14 +161,24 @@ class SuiteRunner:
         except OSError as error:
             return CaseResult(name=case.name, outcome="machine", cause=f"{error}.")
 
-    def _accept(self, result: CaseResult, at: datetime) -> bool:
-        """Make the result the case's baseline if it passed, and return whether it did."""
-        if result.outcome == "passed":
+    def _accept_passed(self, results: list[CaseResult]) -> list[str]:
+        """Make each result that passed its case's baseline, and return those cases' names."""
+        at, passed = self._started_at, [each for each in results if each.outcome == "passed"]
+        for result in passed:
             checks = {check.name: check.measurement for check in result.checks if check.measurement}
             self._baselines.hardware.setdefault(self._hardware, {})[result.name] = Baseline(
                 accepted_at=at, facts=result.facts, checks=checks
             )
-        return result.outcome == "passed"
+        if accepted := [result.name for result in passed]:
+            baselines.write(self.file, self._baselines)
+        for case in self.suite.case:
+            folder = self._baseline_folder(case.name, at)
+            kept_baselines.prune(folder, is_accepted=case.name in accepted)
+        return accepted
+
+    def _baseline_folder(self, case: str, accepted_at: datetime) -> Path:
+        home, suite = self.settings.home, self.suite.name or ""
+        return kept_baselines.folder_for(home, suite, case, accepted_at)
 
     @contextmanager
     def _suite_lock(self) -> Iterator[None]:

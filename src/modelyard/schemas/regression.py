@@ -28,6 +28,9 @@ OUTCOME_PHRASES: dict[RunOutcome, str] = {
     "passed": "passed",
 }
 
+# How a timed check was compared with its baseline.
+TimingMethod = Literal["paired", "cpu time", "wall time"]
+
 
 class Measurement(BaseModel, allow_inf_nan=False):
     """What a baseline stores for one check."""
@@ -36,6 +39,8 @@ class Measurement(BaseModel, allow_inf_nan=False):
     value: float
     seconds: list[float] = []
     yardstick: list[float] = []  # The calibration task's time beside each sample.
+    cpu_seconds: list[float] = []  # Each sample's CPU time, where that can be read.
+    cpu_yardstick: list[float] = []  # The calibration task's CPU time, for each core.
     outputs: list[str] = []
     asked: list[str] = []  # For golden outputs, a digest of each one's prompt.
 
@@ -68,6 +73,7 @@ class CheckResult(BaseModel, allow_inf_nan=False):
     value: float | None = None
     unit: str = ""
     baseline: float | None = None
+    method: TimingMethod | None = None
     asks_for_baseline: bool = False
     differences: list[str] = []  # The first hundred answers that differ from those expected.
     warnings: list[str] = []

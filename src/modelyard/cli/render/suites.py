@@ -37,7 +37,7 @@ def _case_rows(case: CaseResult, *, every_check: bool) -> list[tuple[str, Text, 
     lines = [case.cause] if case.cause else []
     lines += [f"{check.name}: {check.summary}" for check in checks]
     differences = [line for check in checks for line in reports.further_differences(check)]
-    lines = [f"{line:.160}" for line in dict.fromkeys(lines + differences[:_MAX_DIFFERENCES])]
+    lines = [f"{line:.320}" for line in dict.fromkeys(lines + differences[:_MAX_DIFFERENCES])]
     first, *rest = lines or [", ".join(check.name for check in case.checks)]
     attempt = f" (attempt {case.tries})" if case.tries > 1 else ""
     return [

@@ -25,6 +25,7 @@ _REVISION = 2  # Increment this whenever our server's speed or outputs change.
 
 class OpenVino(Engine):
     name, formats = "openvino", ("gguf",)
+    yields_cpu = True
 
     def version(self) -> str:
         return f"openvino {metadata.version('openvino')}, server {_REVISION}"

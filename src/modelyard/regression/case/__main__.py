@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from modelyard.core.files import write_atomically
 from modelyard.core.interpreter import collect_garbage_rarely
 from modelyard.core.processes import STACKS, enable_stack_dumps
 from modelyard.core.settings import load_settings
+from modelyard.regression import kept_baselines
 from modelyard.regression.plans import KEY_VARIABLE, Plan
 from modelyard.regression.scheduler_link import SchedulerLink
 from modelyard.regression.subject import StandaloneSubject, with_api_key
@@ -94,7 +96,20 @@ async def _open_subject(
     ) as subject:
         release = {"release": plan.release} if plan.release else {}
         is_through_server = release and not built
+        folder = plan.baseline_folder if subject.process else None
+        if folder:
+            subject.open_baseline = partial(kept_baselines.open_beside, subject, folder)
+        if subject.process and subject.process.runs_on_cpu:
+            subject.yields_cpu = subject.replica_manager.engine(subject.launch).yields_cpu
         yield subject, release if is_through_server else release | subject.facts()
+        is_timed = any(registry.named(name).is_timed for name in plan.case.checks)
+        if folder and plan.is_accepting and is_timed:
+            progress(0, "keeping the artifact")
+            try:
+                await asyncio.to_thread(kept_baselines.keep, subject, folder)
+            except OSError as error:
+                kept_baselines.prune(folder, is_accepted=False)
+                print(f"Warning: The artifact is not kept for paired timings: {error.strerror}.")
 
 
 async def _run_check(name: str, subject: Subject, plan: Plan) -> CheckResult:
@@ -126,6 +141,7 @@ def _as_check_result(outcome: CheckOutcome) -> CheckResult:
         result.baseline = evidence.metrics.get("baseline")
         result.asks_for_baseline = evidence.details["asks_for_baseline"]
         result.differences = evidence.details.get("differences", [])
+        result.method = evidence.details.get("method")
     return result
 
 
