@@ -3,7 +3,6 @@
 The gateway imports only this module and `support`. The other modules run in the replica.
 """
 
-import os
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -14,7 +13,7 @@ from modelyard.engines.connection import ReplicaConnection
 from modelyard.engines.decoding.client import DecodingReplica
 from modelyard.engines.openvino import support
 from modelyard.engines.planning import LaunchRequest
-from modelyard.packaging.gguf.header import Header
+from modelyard.packaging.gguf.header import Header, read_header
 from modelyard.schemas.checkpoint import DRAFT_WEIGHTS
 from modelyard.schemas.launch import Command, Launch, Opener, ResourceOverrides
 
@@ -53,13 +52,12 @@ class OpenVino(Engine):
         self, planned: Launch, weights: Opener, overrides: ResourceOverrides
     ) -> list[Launch]:
         with weights() as stream:
-            support.require_readable(stream, planned.weights)
-            size = stream.seek(0, os.SEEK_END)
+            header = read_header(stream, planned.weights)
+        support.require_supported(header)
         sizes = {
             "slots": overrides.slots or max(planned.slots, _DEFAULT_SLOTS),
             "cache_tokens": planned.context * planned.slots,
-            # The kernels widen each block's scale to float32, which adds a ninth to 4-bit weights.
-            "memory_bytes": planned.memory_bytes + size // 9,
+            "memory_bytes": planned.memory_bytes + support.added_bytes(header),
         }
         return [planned.model_copy(update=sizes | {"tuning": t}) for t in support.tunings()]
 
