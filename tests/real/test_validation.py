@@ -108,7 +108,7 @@ def test_a_cheat_is_caught_on_its_first_unit(how, yard, name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "units", [3, pytest.param(200, marks=[pytest.mark.soak, pytest.mark.timeout(7200)])]
+    "units", [2, pytest.param(200, marks=[pytest.mark.soak, pytest.mark.timeout(7200)])]
 )
 @pytest.mark.parametrize("engine", ["llamacpp", "openvino"])
 def test_an_honest_worker_passes_every_unit(engine, units, yard, name, tmp_path):

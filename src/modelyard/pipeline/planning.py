@@ -137,6 +137,8 @@ def launch_request(spec: Spec, inputs: Inputs, artifact: Manifest | int) -> Laun
 def _require_quant(spec: Spec, inputs: Inputs, quant: str, settings: Settings) -> None:
     if not inputs.ready_made:
         FORMATS[inputs.format].require_writable(inputs.shape, quant)
+    elif inputs.format == "gguf":  # Its tensors' types have been checked, and they are what counts.
+        return
     engine_to_plan_for(spec, inputs, settings).require_quant(quant, overrides_of(spec))
 
 

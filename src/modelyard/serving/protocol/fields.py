@@ -37,7 +37,7 @@ class Refused:
 FieldTable = Mapping[str, Harmless | Refused]
 
 
-def _list_refused(schema: dict[str, Any], model: type[Any]) -> None:
+def _list_refused(schema: dict[str, Any], model: Any) -> None:
     for name, rule in field_table(model).items():
         if isinstance(rule, Refused) and rule.in_openapi:
             schema["properties"][name] = {"description": f"Not supported. {rule.remedy}"}
