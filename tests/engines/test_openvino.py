@@ -139,7 +139,7 @@ def test_the_original_weights_are_paged_out_but_stay_readable():
         ("gemma2", "q8_0", "does not run gemma2 models"),
         ("qwen3-moe", "q8_0", "does not run qwen3moe models"),
         ("llama", "q5_1", "does not run q5_1 weights"),
-        ("llama", "q4_k_m", "does not run q"),
+        ("wide", "q4_k_m", "does not run q"),
     ],
 )
 def test_an_unsupported_model_is_rejected_with_the_reason(

@@ -7,7 +7,6 @@ metadata key would produce plausible but wrong text.
 import re
 from importlib.util import find_spec
 from pathlib import Path
-from typing import BinaryIO
 
 from gguf import GGMLQuantizationType as Type
 
@@ -62,11 +61,7 @@ def tunings() -> list[str]:
 
 def require_runnable(file: Path) -> None:
     with file.open("rb") as stream:
-        require_readable(stream, file.name)
-
-
-def require_readable(weights: BinaryIO, name: str) -> None:
-    require_supported(read_header(weights, name))
+        require_supported(read_header(stream, file.name))
 
 
 def require_supported(header: Header) -> None:
