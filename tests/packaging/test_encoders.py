@@ -1,14 +1,18 @@
 """Tiny encoders are detected, exported, run on ONNX Runtime and verified."""
 
 import asyncio
+import copy
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import transformers
 
 from modelyard import ModelyardError
 from modelyard.checks.fidelity import outputs
+from modelyard.jobs import export
+from modelyard.jobs.export.sensitivity import count_weights
 from modelyard.schemas.checks import FidelityCheck
 from modelyard.schemas.encoding import EncoderRow
 from tests.support import encoders
@@ -109,10 +113,37 @@ async def test_int8_output_is_batch_invariant_and_a_bad_text_fails_alone(tmp_pat
         mixed = await asyncio.gather(*(encoder.run([row]) for row in rows), return_exceptions=True)
 
     assert 0.99 < evidence.metrics["pcc"] < 1
-    assert exported.manifest.bits_per_weight < 28  # most of a tiny model is its embeddings
+    assert exported.manifest.bits_per_weight < 30  # most of a tiny model is its embeddings
     assert mixed.pop(10).http_status == 400
     for expected, (actual,) in zip(alone, mixed, strict=True):
         np.testing.assert_allclose(actual, expected, atol=evidence.limits["batch_error"])
+
+
+def test_new_int8_is_rotated_and_partly_f32_but_a_stored_release_is_rebuilt_as_it_was(
+    tmp_path, monkeypatch
+):
+    source = encoders.write(tmp_path / "model", head="ForTokenClassification")
+    graphs, export_graph = [], export.export_graph
+
+    def export_once(*arguments, **options):
+        graphs[:] = graphs or [export_graph(*arguments, **options)]
+        return copy.deepcopy(graphs[0])
+
+    def package():
+        """Return the numbers of rotated layers and of f32 layers."""
+        file = Exported(source, tmp_path, "int8").folder / export.GRAPH_FILE
+        model = onnx.load(file, load_external_data=False)
+        in_f32 = count_weights(model)
+        rotations = [name for name in in_f32 if name.endswith(".blocks")]
+        return len(rotations), len(in_f32) - len(rotations)
+
+    monkeypatch.setattr(export, "export_graph", export_once)
+    monkeypatch.setattr(export, "choose_sensitive", lambda errors, _: [max(errors, key=errors.get)])
+    new = package()
+    monkeypatch.setattr("modelyard.packaging.encoders.ENCODING_REVISION", 1)
+
+    assert new == (3, 1)
+    assert package() == (0, 0)
 
 
 @pytest.mark.parametrize(

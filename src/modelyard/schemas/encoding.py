@@ -22,8 +22,8 @@ DenseActivation = Literal[
 BUILT_IN_PROMPTS = {"query": "", "document": ""}
 # The token type of a prompt that is left out of pooling. The model sees type 0.
 UNPOOLED_TYPE = -1
-# Raise this when the same checkpoint would be read differently.
-ENCODING_REVISION = 1
+# Raise this when the same checkpoint would be read or exported differently.
+ENCODING_REVISION = 2
 
 
 class OutputLayer(BaseModel, frozen=True):
@@ -74,6 +74,11 @@ class Encoding(BaseModel, frozen=True):
     chat: ChatInput | None = None
     # A causal LM's score is the first token's logit, less the second's. Each is an id or a text.
     score_tokens: list[int | str] = []
+
+    @property
+    def rotates_int8(self) -> bool:
+        """Whether int8 is packaged with a rotation, and with its sensitive layers in f32."""
+        return self.revision >= 2
 
     def reads_like(self, other: "Encoding") -> bool:
         """Return whether both have the same settings, whichever revision read them."""

@@ -21,7 +21,7 @@ _MAX_BATCH_TOKENS = 2048
 class EncoderModel:
     def __init__(self, file: Path, threads: int) -> None:
         self._encoding = Encoding.model_validate_json((file.parent / ENCODING_FILE).read_bytes())
-        self._session = open_session(file, threads)
+        self._session = open_session(file, threads, may_saturate=not self._encoding.rotates_int8)
         self._input_names = [port.name for port in self._session.get_inputs()]
         dummy = EncoderRow([self._encoding.pad_token] * _WARMUP_TOKENS, [0] * _WARMUP_TOKENS)
         cost = measure_cost(

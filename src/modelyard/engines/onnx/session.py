@@ -8,8 +8,13 @@ from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.telemetry import NO_TELEMETRY
 
 
-def open_session(file: Path, threads: int, changed: bytes | None = None) -> Any:
-    """Load `file`, or a `changed` graph that uses the external weights next to that file."""
+def open_session(
+    file: Path, threads: int, changed: bytes | None = None, *, may_saturate: bool = True
+) -> Any:
+    """Load `file`, or a `changed` graph that uses the external weights next to that file.
+
+    Clear `may_saturate` only if the graph's 8-bit products cannot overflow 16 bits in pairs.
+    """
     os.environ.update(NO_TELEMETRY)  # ONNX Runtime reads these on import.
     import onnxruntime
 
@@ -20,7 +25,7 @@ def open_session(file: Path, threads: int, changed: bytes | None = None) -> Any:
     # Idle threads would otherwise spin, and take the cores from the gateway and other replicas.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Without VNNI, x86's fast 8-bit multiplication saturates. This affects only those processors.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    options.add_session_config_entry("session.x64quantprecision", "1" if may_saturate else "0")
     if changed:
         option = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(option, str(file.parent))

@@ -6,9 +6,10 @@ from typing import Any
 import onnx
 
 from modelyard.core.progress import Progress
-from modelyard.jobs.export.calibration import calibrate_channel_absmax
+from modelyard.jobs.export.calibration import calibrate_channels
 from modelyard.jobs.export.graph import export_graph
 from modelyard.jobs.export.modules import keep_score_logits, load_layers, load_library_tokenizer
+from modelyard.jobs.export.sensitivity import choose_sensitive, count_weights, measure_errors
 from modelyard.jobs.reference.encoder import load_encoder, uses_token_types
 from modelyard.jobs.specs import ExportJob, JobPaths, reset_packaged_folder
 from modelyard.packaging.int8 import find_matmul_inputs, quantize_matrices
@@ -37,10 +38,13 @@ def run(job: ExportJob, paths: JobPaths, progress: Progress) -> Contents:
     progress(0.8, "writing")
     if job.quant == "int8":
         names = find_matmul_inputs(graph).keys()
-        quantize_matrices(
-            graph,
-            calibrate_channel_absmax(graph, names, tokenizer, encoding.max_tokens, paths.work),
-        )
+        statistics = calibrate_channels(graph, names, tokenizer, encoding.max_tokens, paths.work)
+        if encoding.rotates_int8:
+            progress(0.85, "finding sensitive layers")
+            errors = measure_errors(graph, statistics, tokenizer, encoding.max_tokens, paths.work)
+            for name in choose_sensitive(errors, count_weights(graph)):
+                del statistics[name]
+        quantize_matrices(graph, statistics, rotate=encoding.rotates_int8)
     prompting = load_prompting(view.folder, tokenizer, tokenizer.get_vocab_size())
     save_prompting(folder, tokenizer, prompting)
     return save_encoder(folder, graph, encoding, job.quant, model.num_parameters())

@@ -1,4 +1,4 @@
-"""INT8 calibration: the per-channel range of an encoder's activations on a few texts."""
+"""INT8 calibration: the per-channel magnitude of an encoder's activations on a few texts."""
 
 import tempfile
 from collections.abc import Collection
@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from modelyard.core import machine
 from modelyard.engines.onnx.inputs import build_inputs
 from modelyard.engines.onnx.session import open_session
+from modelyard.packaging.int8 import ChannelStatistics
 from modelyard.schemas.encoding import EncoderRow
 from modelyard.schemas.safety_prompts import SUITE
 
@@ -23,14 +24,16 @@ _CALIBRATION_TEXTS = [
 ]
 
 
-def calibrate_channel_absmax(
+def calibrate_channels(
     model: Any, names: Collection[str], tokenizer: Tokenizer, context: int, work: Path
-) -> dict[str, Any]:
-    """Return the largest absolute value seen in each channel of the named activations."""
+) -> dict[str, ChannelStatistics]:
+    """Run the calibration texts, and return the statistics of the named activations."""
     probe = onnx.ModelProto()
     probe.CopyFrom(model)
     probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     absmax: dict[str, Any] = dict.fromkeys(names, 0)
+    squares: dict[str, Any] = dict.fromkeys(names, 0)
+    counts = dict.fromkeys(names, 0)
     with tempfile.TemporaryDirectory(dir=work) as scratch:
         onnx.save(probe, file := Path(scratch, "probe.onnx"), save_as_external_data=True)
         session = open_session(file, machine.cores())
@@ -41,7 +44,8 @@ def calibrate_channel_absmax(
             )
             values = session.run(list(names), inputs)
             for name, value in zip(names, values, strict=True):
-                absmax[name] = np.maximum(
-                    absmax[name], np.abs(value).reshape(-1, value.shape[-1]).max(0)
-                )
-    return absmax
+                rows = value.reshape(-1, value.shape[-1])
+                absmax[name] = np.maximum(absmax[name], np.abs(rows).max(0))
+                squares[name] += np.square(rows, dtype=np.float64).sum(0)
+                counts[name] += len(rows)
+    return {name: ChannelStatistics(absmax[name], squares[name] / counts[name]) for name in names}
