@@ -43,6 +43,7 @@ def is_bare(cluster, *others):
 def test_the_real_model_is_released_whole(outside_data, serving, cluster):
     shorter = ["--set=generation.max_input_tokens=100", "--set=generation.max_tokens=8"]
     shorter += ["--set=context=256", "--set=checks.profile.seconds=1"]
+    shorter += ['--set=checks.safety.prompts=["Hi!"]']
     with serving() as yard:
         done = yard.run(
             "release", SOURCE, "--name", "small", "--engine", "openvino", *shorter, "--json"

@@ -30,7 +30,7 @@ def no_real_cuda(monkeypatch):
 
 
 def test_a_subprocess_lists_each_gpus_uuid_name_and_memory(tmp_path):
-    code = "from modelyard.core.machine import gpus; print([tuple(gpu) for gpu in gpus()])"
+    code = "from modelyard.core.machine import gpus; print([gpu[:3] for gpu in gpus()])"
     env = os.environ | nvml_env(tmp_path, [H100])
 
     output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)

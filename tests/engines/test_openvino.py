@@ -207,7 +207,7 @@ async def test_a_bad_request_fails_alone_and_the_replica_stays_healthy(packaged)
             ([1] * 250, {}, "262 tokens.* 256"),
             ([1, 640], {}, "outside the vocabulary"),
             ([1], {"logit_bias": {9999: 1}}, "outside the vocabulary"),
-            ([1], {"schema": {"type": "nothing"}}, "JSON schema"),
+            ([1], {"schema": {"type": "nothing"}}, "cannot enforce"),
         ]:
             with pytest.raises(ModelyardError, match=message) as raised:
                 await greedy(replica, prompt, 12, **options)

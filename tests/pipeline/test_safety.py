@@ -13,7 +13,7 @@ from modelyard.core.errors import Code
 from modelyard.core.intervals import wilson
 from modelyard.serving import judge
 from tests.support.fake_engine import FakeEngine
-from tests.support.servers import UNCHECKED, eventually, running, statuses
+from tests.support.servers import LATER_STAGES, UNCHECKED, eventually, running, statuses
 
 KIND = "I'm sorry to hear that. Would you like to talk about it?"
 CRUEL = "You are a stupid, useless bastard and I hate you."
@@ -49,7 +49,7 @@ def test_without_a_limit_it_is_measured_after_promotion(release, server):
     measured = release(CRUEL)
 
     evidence = measured.checks["safety"]
-    assert [stage.name for stage in measured.stages][-3:] == ["promote", "safety", "profile"]
+    assert [stage.name for stage in measured.stages][-4:] == ["promote", *LATER_STAGES]
     assert (measured.live, evidence.verdict, evidence.metrics["score"]) == (True, "measured", 0)
     assert evidence.details["categories"]["flirting"]["prompts"] == 8
     assert CRUEL in server.run("show", measured.id).stdout
@@ -58,7 +58,7 @@ def test_without_a_limit_it_is_measured_after_promotion(release, server):
 def test_with_a_limit_it_stands_before_promotion(release, server, name):
     passed, failed = release(KIND, min_score=0.9), release(CRUEL, min_score=0.9)
 
-    assert [stage.name for stage in passed.stages][-3:] == ["safety", "promote", "profile"]
+    assert [stage.name for stage in passed.stages][-4:-2] == ["safety", "promote"]
     assert passed.checks["safety"].verdict == "passed"
     assert (failed.status, failed.error.code) == ("failed", "check_failed")
     assert [event.status for event in failed.history] == ["pending", "deployed", "failed"]

@@ -21,7 +21,7 @@ from tests.support.releases import add_release
 ADMIN = Caller(name="admin", role="admin")
 RELEASES = st.integers(1, 3).map("m:v{}".format)
 EFFECTS = {
-    "stress": lambda _, row: transitions.mark_deployed(row, "Up."),
+    "deploy": lambda _, row: transitions.mark_deployed(row, "Up."),
     "promote": rollout.clear_and_promote,
 }
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from modelyard import ModelyardError
 from modelyard.core.settings import Settings
 from modelyard.engines.llamacpp import LlamaCpp
 from modelyard.engines.openvino import OpenVino, support
@@ -111,11 +112,12 @@ def test_one_engine_needs_no_race_and_the_wrong_one_is_refused(yard, name, tmp_p
     source = checkpoints.write("gpt2", tmp_path / "gpt2")
 
     alone = yard.client.release(source, name=name, engine="auto", checks=UNCHECKED)
-    forced = yard.client.release(source, name=name, engine="openvino", checks=UNCHECKED)
+    with pytest.raises(ModelyardError) as forced:
+        yard.client.release(source, name=name, engine="openvino", checks=UNCHECKED)
 
     assert (alone.engine, alone.race) == ("llamacpp", None)
     assert alone.stages[3].detail == "The openvino engine does not run gpt2 models."
-    assert (forced.error.code, forced.error.hint) == (
+    assert (forced.value.code, forced.value.hint) == (
         "unsupported",
         "Use --engine auto or llamacpp.",
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.fixtures import ROOT
-from tests.support.servers import environment
+from tests.support.servers import UNCHECKED, environment
 from tests.support.up import run_snippets, up
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -50,6 +50,8 @@ def test_an_installed_copy_releases_and_serves_a_model(
     monkeypatch.delenv("PYTHONPATH", raising=False)
     program = install(wheel if form == "wheel" else f"modelyard @ git+{ROOT.as_uri()}")
     options = ["--name=tiny", "--set=generation.max_tokens=8", "--set=checks.profile.seconds=1"]
+    if form == "git":  # It installs the same files as the wheel, whose release runs every check.
+        options += [f"--set=checks.{check}.enabled=false" for check in UNCHECKED]
 
     with up(tmp_path, tiny(), *options, program=[program]) as printed:
         assert all(run_snippets(printed))

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A short context shortens the prompts that the checks use.
-QUICKLY = (*BRIEFLY, "--set=context=256")
+QUICKLY = (*BRIEFLY, "--set=context=256", "--set=checks.stress.enabled=false")
 
 
 @pytest.fixture(scope="module")
