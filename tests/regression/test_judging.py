@@ -11,6 +11,7 @@ from modelyard.checks.baseline import comparison
 from modelyard.checks.fidelity import outputs
 from modelyard.core import machine
 from modelyard.core.settings import Settings
+from modelyard.core.text import format_against_limit
 from modelyard.regression import reports
 from modelyard.regression.plans import read_suite
 from modelyard.regression.runner import SuiteRunner
@@ -139,3 +140,8 @@ def test_a_models_words_stay_text_in_the_reports():
     assert r"| c |  | hung | a \| b \<img src=x\> \[x\](y) @" + "\u2060team" in reports.markdown(
         run
     )
+
+
+@pytest.mark.parametrize(("value", "text"), [(99.7, "100"), (1234.5, "1,234"), (10.04, "10.04")])
+def test_a_figure_beside_its_limit_has_no_exponent_and_shows_its_side(value, text):
+    assert format_against_limit(value, 10, digits=2) == text

@@ -91,7 +91,8 @@ def format_against_limit(value: float, limit: float, digits: int = 3) -> str:
     """Format `value` with enough digits to show which side of `limit` it is on."""
     while digits < 17 and value != limit and f"{value:.{digits}g}" == f"{limit:.{digits}g}":
         digits += 1
-    return f"{value:,.0f}" if 10**digits <= abs(value) < 1e15 else f"{value:.{digits}g}"
+    text = f"{value:.{digits}g}"
+    return f"{value:,.0f}" if "e+" in text and abs(value) < 1e15 else text
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
