@@ -10,7 +10,7 @@ from modelyard.schemas.generation import Options, Sampling
 from modelyard.schemas.spec import Generation
 from modelyard.serving.text_endpoint import TextEndpoint
 
-_ROUNDS, _ENOUGH_SECONDS = 3, 3.0
+_ROUNDS, _ENOUGH_SECONDS = 3, 1.5
 
 
 def workload_of(generation: Generation, context: int) -> Workload:
