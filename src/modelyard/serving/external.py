@@ -4,12 +4,12 @@ import json
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any
+from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import ValidationError
 
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.engines.connection import EventStreamParser
@@ -20,11 +20,11 @@ from modelyard.schemas.generation import (
     Prepared,
     Prompt,
     Sampling,
-    Token,
     Tool,
 )
 from modelyard.schemas.tasks import Task
 from modelyard.serving.external_constraints import constraint_fields, find_spelling
+from modelyard.serving.external_responses import ExternalChunk, ExternalEcho
 from modelyard.serving.structured_output import conforms, naming, validate_schemas
 from modelyard.serving.text_endpoint import Deltas, PreparedRequest, TextEndpoint
 
@@ -60,79 +60,6 @@ class Capabilities:
     framing_tokens: int = 0  # that its chat template adds to a prompt
     tells_usage: bool = True
     constraint_spelling: str = ""  # how it takes a choice, a regex or a grammar, once that is known
-
-
-class _Logprob(BaseModel):
-    token: str
-    logprob: float
-    bytes: list[Annotated[int, Field(ge=0, lt=256)]] | None = None
-    top_logprobs: list["_Logprob"] | None = None
-
-    def to_token(self) -> Token:
-        piece = self.token.encode() if self.bytes is None else bytes(self.bytes)
-        return Token(-1, self.logprob, piece, tuple(t.to_token() for t in self.top_logprobs or ()))
-
-
-class _Logprobs(BaseModel):
-    content: list[_Logprob] | None = None
-
-
-class _Message(BaseModel):
-    content: str | None = None
-    reasoning_content: str | None = None
-    reasoning: Any = None  # The name that Ollama and newer versions of vLLM use.
-
-
-class _Choice(BaseModel):
-    index: int = 0
-    text: str | None = None
-    delta: _Message | None = None
-    message: _Message | None = None
-    logprobs: _Logprobs | None = None
-    finish_reason: str | None = None
-
-    def to_delta(self) -> Delta:
-        message = self.delta or self.message or _Message(content=self.text)
-        text, reasoning = message.content or "", message.reasoning_content or ""
-        if not reasoning and isinstance(message.reasoning, str):
-            reasoning = message.reasoning
-        logprobs = self.logprobs.content if self.logprobs else None
-        tokens = [each.to_token() for each in logprobs or ()]
-        count = len(tokens) or (1 if text or reasoning else 0)
-        reasoned = count if reasoning and not text else 0
-        return Delta(self.index, text, tokens, count, reasoning=reasoning, reasoning_count=reasoned)
-
-
-class _CompletionDetails(BaseModel):
-    reasoning_tokens: int | None = None
-
-
-class _Usage(BaseModel):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    completion_tokens_details: _CompletionDetails | None = None
-
-
-class _Chunk(BaseModel):
-    """The fields that we read from a stream chunk or a whole response."""
-
-    choices: list[_Choice] = []
-    usage: _Usage | None = None
-    error: Any = None
-
-
-class _EchoLogprobs(BaseModel, allow_inf_nan=False):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-
-
-class _EchoChoice(BaseModel):
-    text: str
-    logprobs: _EchoLogprobs
-
-
-class _Echo(BaseModel):
-    choices: list[_EchoChoice] = Field(min_length=1)
 
 
 @dataclass(frozen=True)
@@ -257,7 +184,7 @@ class ExternalEndpoint(TextEndpoint):
             if response.status != 200:
                 raise await self._read_error(response)
             try:
-                choice = _Echo.model_validate_json(await response.read()).choices[0]
+                choice = ExternalEcho.model_validate_json(await response.read()).choices[0]
             except ValidationError:
                 choice = None
         if not (choice and choice.text.startswith(text) and len(choice.logprobs.tokens) > 1):
@@ -372,7 +299,7 @@ class ExternalEndpoint(TextEndpoint):
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
         return body | dict(self.exact_fields)
 
-    async def _read_chunks(self, response: aiohttp.ClientResponse) -> AsyncIterator[_Chunk]:
+    async def _read_chunks(self, response: aiohttp.ClientResponse) -> AsyncIterator[ExternalChunk]:
         """Yield a stream's chunks, or the whole response of a server that ignores `stream`."""
         if response.content_type != "text/event-stream":
             yield _parse_chunk(await response.read())
@@ -398,9 +325,9 @@ class ExternalEndpoint(TextEndpoint):
         return error
 
 
-def _parse_chunk(data: bytes) -> _Chunk:
+def _parse_chunk(data: bytes) -> ExternalChunk:
     try:
-        chunk = _Chunk.model_validate_json(data.decode(errors="replace"))
+        chunk = ExternalChunk.model_validate_json(data.decode(errors="replace"))
     except ValidationError:
         raise _error(Code.INVALID_REQUEST, "does not answer in OpenAI's format") from None
     if chunk.error:

@@ -8,7 +8,7 @@ from modelyard.core.errors import ModelyardError
 from modelyard.schemas.generation import Delta, Token
 from modelyard.serving.protocol.base import Json, error_body, truncation_field
 from modelyard.serving.protocol.blocks import BlockRenderer, Events, ReplyBlock
-from modelyard.serving.protocol.openai import token_logprobs
+from modelyard.serving.protocol.openai_renderer import token_logprobs
 from modelyard.serving.protocol.transcript import encode_reasoning
 from modelyard.serving.text_endpoint import PreparedRequest
 
