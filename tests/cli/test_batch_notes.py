@@ -3,7 +3,6 @@ from types import SimpleNamespace
 from modelyard.cli.render import batches
 from modelyard.cli.render.tables import print_batches
 from modelyard.schemas.batches import Batch
-from modelyard.server.web.rendering import page
 
 
 def batch(note, status="in_progress"):
@@ -36,15 +35,3 @@ def test_batch_list_shows_the_note(capsys):
     print_batches([batch("Waiting for a suite.")])
 
     assert "Waiting for a suite." in capsys.readouterr().out
-
-
-def test_the_batch_pages_show_the_note_in_a_region_that_refreshes():
-    scope, waiting = {"path": "/ui/batches"}, batch("Waiting for a suite.")
-
-    for response in (
-        page(scope, "batch", batch=waiting, units=[], more=False),
-        page(scope, "batches", batches=[waiting], more=False),
-    ):
-        before, _, live_region = response.body.decode().rpartition("data-live>")
-        assert "data-refresh" in before
-        assert waiting.note in live_region

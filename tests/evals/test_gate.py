@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 import pytest
 
 from modelyard import Client, ModelyardError
-from tests.evals.conftest import MODELS
 from tests.support.servers import UNCHECKED
+from tests.support.sums_endpoint import MODELS
 
 
 def test_a_worse_release_is_stopped_with_its_evidence(release, sums, yard, name):

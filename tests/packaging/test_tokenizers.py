@@ -27,7 +27,7 @@ async def test_an_unknown_pre_tokenizer_is_served_unchanged(checkpoint, tmp_path
     evidence = await Packaged(checkpoint, tmp_path).verified()
 
     assert evidence.verdict == "passed", evidence
-    assert any("GGUF file's own tokenizer tokenizes" in warning for warning in evidence.warnings)
+    assert any("GGUF file's own tokenizer tokenizes" in note for note in evidence.notes)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])

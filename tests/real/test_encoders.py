@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
+from playwright.sync_api import expect
 
 from modelyard import ModelyardError
 from tests.support.fixtures import ROOT
@@ -117,6 +118,18 @@ def test_labels_are_transformers_own_alone_or_beside_a_long_text(yard):
     )
     assert alone["scores"] == pytest.approx(data[0]["scores"], abs=1e-5)
     assert (long["truncated"], "truncated" in alone) == (True, False)
+
+
+def test_the_playground_says_when_a_score_is_for_part_of_a_text(yard, visit):
+    page = visit(yard.client.sign_in_link().url)
+    page.goto(f"{yard.url}/ui/playground?model=sentiment")
+
+    for text, warnings in (("Good.", 0), ("so " * 900, 1)):
+        page.get_by_label("Text").fill(text)
+        page.keyboard.press("Enter")
+
+        expect(page.locator("#result table")).to_be_visible()
+        expect(page.get_by_text("saw only the first part")).to_have_count(warnings)
 
 
 def test_reranking_gives_transformers_scores_best_first(yard):

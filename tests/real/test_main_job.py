@@ -46,7 +46,8 @@ def test_the_model_is_deployed_and_matches_its_source_checkpoint(home, first_run
     assert release["checks"]["safety"]["metrics"]["score"] > 0.7
     assert release["checks"]["safety"]["details"]["judge"] == "modelyard-judge-1"
     assert "chosen" in first_run[0]
-    assert "in transformers tokenizes 'a  12'" in first_run[0]
+    assert "in transformers tokenizes 'a  12'" in release["checks"]["fidelity"]["notes"][0]
+    assert release["checks"]["fidelity"]["warnings"] == []
 
 
 def test_an_adapter_of_noise_is_stopped_and_the_live_release_stays(home, first_run, tmp_path):

@@ -60,8 +60,8 @@ def test_suites_run_by_themselves_one_at_a_time_and_a_regression_calls_the_webho
         page = visit(yard.client.sign_in_link().url)
         for link in ("Suites", "a"):
             page.get_by_role("link", name=link, exact=True).click()
-        expect(page.locator("figure .dot")).to_have_count(2)
-        page.locator("table a").first.click()
+        expect(page.locator("figure .mark")).to_have_count(2)
+        page.locator("#runs a").first.click()
         expect(page.locator("main")).to_contain_text("It first diverges at first")
 
         for cron, zone, said in (

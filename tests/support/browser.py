@@ -7,6 +7,9 @@ from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=60_000)
 
+PHONE = {"viewport": {"width": 375, "height": 700}, "is_mobile": True, "has_touch": True}
+MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
+
 
 @pytest.fixture(scope="module")  # no wider: it keeps an event loop running on this thread
 def chromium():
@@ -39,3 +42,20 @@ def visit(chromium):
     for context in contexts:
         context.close()
     assert faults == []
+
+
+def press(page, name, role="button"):
+    page.get_by_role(role, name=name, exact=True).click()
+    page.wait_for_load_state()  # Otherwise keys are pressed before the scripts listen.
+
+
+def answer_dialogs(page, *, accept):
+    """Answer every confirmation, and return the list that collects their questions."""
+    questions = []
+
+    def answer(dialog):
+        questions.append(dialog.message)
+        dialog.accept() if accept else dialog.dismiss()
+
+    page.on("dialog", answer)
+    return questions

@@ -1,6 +1,8 @@
 """The web interface, driven through a real browser."""
 
+import json
 import re
+import subprocess
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -9,15 +11,8 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import encoders
-from tests.support.servers import KEY, UNCHECKED, running
-
-MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
-PHONE = {"viewport": {"width": 375, "height": 700}, "is_mobile": True, "has_touch": True}
-
-
-def press(page, name, role="button"):
-    page.get_by_role(role, name=name, exact=True).click()
-    page.wait_for_load_state()  # Otherwise keys are pressed before the scripts listen.
+from tests.support.browser import MARKUP, PHONE, press
+from tests.support.servers import KEY, UNCHECKED, environment, running
 
 
 def test_release_watch_chat_vote_and_promote(visit, tiny, tmp_path):
@@ -28,11 +23,11 @@ def test_release_watch_chat_vote_and_promote(visit, tiny, tmp_path):
         page.get_by_role("textbox", name="Checkpoint A Hugging Face").fill(str(tiny()))
         page.get_by_role("textbox", name="Model The name").fill("bot")
         page.get_by_label("Note").fill(MARKUP)
-        page.get_by_text("Other spec keys").first.click()
-        page.get_by_label("in TOML").fill("contxt = 256")
+        page.get_by_text("More settings").click()
+        page.get_by_label("Other spec keys").fill("contxt = 256")
         press(page, "Release")
         expect(page.get_by_role("alert")).to_contain_text("Did you mean 'context'?")
-        page.get_by_label("in TOML").fill(
+        page.get_by_label("Other spec keys").fill(
             "context = 256\n[checks.profile]\nseconds = 1\n[checks.safety]\n"
             f"prompts = [{{prompt = '{MARKUP}', category = 'markup'}}]"
         )
@@ -58,6 +53,9 @@ def test_release_watch_chat_vote_and_promote(visit, tiny, tmp_path):
             "bot is now served by bot:v1"
         )
         expect(page.locator("#head")).to_contain_text(MARKUP)
+        curl = page.locator(".snippet pre").first.inner_text()
+        called = subprocess.run(["sh", "-c", curl], env=environment(tmp_path), capture_output=True)
+        assert json.loads(called.stdout)["model"] == "bot"
         divergence = page.locator("figure").first
         assert (
             divergence.locator(".bar").first.bounding_box()["width"]
@@ -107,11 +105,11 @@ def test_release_watch_chat_vote_and_promote(visit, tiny, tmp_path):
         assert yard.served_by("bot") == "bot:v2"
 
         press(page, "bot", "link")
-        press(page, "Roll back")  # The confirmation dialog is dismissed.
+        press(page, "Roll back to bot:v1")  # The confirmation dialog is dismissed.
         assert yard.served_by("bot") == "bot:v2"
         page.once("dialog", lambda dialog: dialog.accept())
         with page.expect_navigation():
-            press(page, "Roll back")
+            press(page, "Roll back to bot:v1")
         assert yard.served_by("bot") == "bot:v1"
 
         yard.run("show", "bot", "--html", tmp_path / "report.html")
@@ -188,12 +186,14 @@ def test_the_playground_marks_entities_and_the_keyboard_and_dark_mode_work(
     expect(page.locator("#result mark")).to_have_text([entity["text"] for entity in entities])
     expect(page.locator("#result p")).to_have_text(text)
     expect(page.locator("body")).to_have_css("background-color", "rgb(17, 19, 24)")
+    page.goto(f"{yard.url}/ui/arena/{name}")
+    expect(page.locator("main").get_by_role("link", name="Vote")).to_have_count(0)
     page.get_by_label("light and dark").press("Enter")
     page.goto(f"{yard.url}/ui/models")
     expect(page.locator("body")).to_have_css("background-color", "rgb(246, 247, 249)")
     for key in ("Tab", "Enter", "Tab"):  # Use the link that skips the menu.
         page.keyboard.press(key)
-    expect(page.get_by_role("link", name="Release a checkpoint")).to_be_focused()
+    expect(page.get_by_label("Model name")).to_be_focused()
 
 
 def test_model_output_stays_text(visit, fake, tiny, tmp_path):

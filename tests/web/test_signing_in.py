@@ -2,7 +2,7 @@ import httpx2
 import pytest
 
 from modelyard import Client, ModelyardError
-from modelyard.server.web import arena_pages, batch_pages, regression_pages, release_pages
+from modelyard.server.web.pages import BEHIND_SIGN_IN
 from tests.support.servers import KEY
 
 
@@ -74,11 +74,7 @@ def test_every_page_requires_a_key_with_a_sufficient_role(yard, tiny, name):
         "inference": ("/ui/vote", "/ui/playground", "/ui/batches"),
     }
 
-    for route in (
-        route
-        for module in (release_pages, arena_pages, batch_pages, regression_pages)
-        for route in module.router.routes
-    ):
+    for route in (route for module in BEHIND_SIGN_IN for route in module.router.routes):
         (method,) = route.methods
         path = route.path.format(
             name=name, model=name, ref=release, action="teardown", id=1, number=1

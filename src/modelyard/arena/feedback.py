@@ -28,13 +28,14 @@ def record(session: Session, feedback: Feedback, caller: Caller) -> list[Remark]
     _enforce_outcome_limit(session, release, feedback.outcomes)
     items: dict[str, Any] = {name: (value, None) for name, value in feedback.outcomes.items()}
     if feedback.thumb:
-        items[THUMB] = float(feedback.thumb == "up"), None
+        items[THUMB] = feedback.thumb == "up", None
     if feedback.comment:
         items[COMMENT] = None, feedback.comment.replace("\0", "")
     existing = {r.name: r for r in session.scalars(select(FeedbackRow).filter_by(reply=reply))}
     for name, (value, text) in items.items():
         row = existing.get(name) or FeedbackRow(reply=reply, name=name, release_id=release.id)
-        row.value, row.text, row.at, row.by = value, text, now(), caller.name
+        row.value = None if value is None else float(value)
+        row.is_boolean, row.text, row.at, row.by = isinstance(value, bool), text, now(), caller.name
         session.add(row)
     if feedback.thumb:
         _judge_canary(session, release.model)
@@ -42,9 +43,10 @@ def record(session: Session, feedback: Feedback, caller: Caller) -> list[Remark]
 
 
 def means(session: Session, ids: Collection[int]) -> dict[int, dict[str, Mean]]:
-    """Return each release's means by name. Values that are all 0 or 1 are proportions."""
+    """Return each release's means by name. The mean of booleans is a proportion."""
     value, by = FeedbackRow.value, (FeedbackRow.release_id, FeedbackRow.name)
-    nonbinary = func.sum(case((value.in_((0, 1)), 0), else_=1))
+    is_boolean = func.coalesce(FeedbackRow.is_boolean, value.in_((0, 1)))
+    nonbinary = func.sum(case((is_boolean, 0), else_=1))
     query = select(*by, func.count(), func.avg(value), func.avg(value * value), nonbinary)
     result: dict[int, dict[str, Mean]] = defaultdict(dict)
     query = query.where(FeedbackRow.release_id.in_(list(ids)), value.is_not(None)).group_by(*by)

@@ -1,17 +1,19 @@
 """A model's leaderboard: its releases' ratings, trials, feedback and latest screening."""
 
+from collections import defaultdict
+
 from sqlalchemy import select
 from sqlalchemy.orm import Session, selectinload
 
 from modelyard.arena import feedback, ratings, screenings, sequential, tallies, trials
 from modelyard.kinds import kind_of
 from modelyard.pipeline.records import cleared_releases, find_model
-from modelyard.schemas.arena import Board, Entry, Trial
+from modelyard.schemas.arena import Board, Entry, Trial, VoteCounts
 from modelyard.schemas.spec import describe_variation
 from modelyard.storage.tables.releases import ReleaseRow
 
 MAX_RELEASES = 300  # Serving releases come first, and then the newest of the rest.
-_MAX_COMMENTS = 10
+_MAX_COMMENTS = _MAX_TRIALS = 10
 
 
 def build_leaderboard(session: Session, model: str, anchor: str | None = None) -> Board:
@@ -22,6 +24,7 @@ def build_leaderboard(session: Session, model: str, anchor: str | None = None) -
     rows = [*serving, *(row for row in newest if not row.cleared)][:MAX_RELEASES]
     votes = tallies.among(session, {row.id: row.ref for row in rows})
     rating_of = {rating.name: rating for rating in ratings.rank(votes, anchor)}
+    records = _records(votes)
     means = feedback.means(session, [row.id for row in rows])
     in_arena, on_trial = policy.promotion == "arena", {}
     for trial in trials.open_trials(session, model) if in_arena else ():
@@ -35,6 +38,7 @@ def build_leaderboard(session: Session, model: str, anchor: str | None = None) -
             share=row.live.share if row.live else 0,
             about=describe_variation(row.spec),
             rating=rating_of.get(row.ref),
+            record=records[row.ref],
             trial=on_trial.get(row.id),
             feedback=means.get(row.id, {}),
         )
@@ -47,9 +51,20 @@ def build_leaderboard(session: Session, model: str, anchor: str | None = None) -
         promotion=policy.promotion,
         votes=sum(tally.wins + tally.losses + tally.ties for tally in votes),
         entries=sorted(entries, key=lambda entry: ranks.get(entry.release, len(ranks))),
+        decided=trials.results(session, model, _MAX_TRIALS),
         comments=feedback.newest_comments(session, model, _MAX_COMMENTS),
         screening=screenings.latest(session, model),
     )
+
+
+def _records(votes: list[ratings.Tally]) -> dict[str, VoteCounts]:
+    records = defaultdict[str, VoteCounts](VoteCounts)
+    for left, right, _, wins, losses, ties in votes:
+        for name, won, lost in ((left, wins, losses), (right, losses, wins)):
+            records[name].wins += won
+            records[name].losses += lost
+            records[name].ties += ties
+    return records
 
 
 def _standing(row: ReleaseRow, *, is_on_trial: bool, in_arena: bool) -> str:

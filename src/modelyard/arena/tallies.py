@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 from modelyard.arena.pairing import Pair
 from modelyard.arena.ratings import Tally, length_bucket
 from modelyard.arena.sequential import Score
+from modelyard.schemas.arena import VoteCounts
 from modelyard.storage.tables.arena import BattleRow, TallyRow
 
 
@@ -43,6 +44,10 @@ def pairwise_scores(session: Session, ids: Collection[int]) -> dict[Pair, Score]
 def head_to_head(session: Session, id: int, other: int) -> Score:
     wins, losses, ties = next(iter(pairwise_scores(session, (id, other)).values()), Score())
     return Score(wins, losses, ties) if id < other else Score(losses, wins, ties)
+
+
+def votes_against(session: Session, id: int, other: int) -> VoteCounts:
+    return VoteCounts(**head_to_head(session, id, other)._asdict())
 
 
 def _select_among(ids: Collection[int]) -> Select[TallyRow]:

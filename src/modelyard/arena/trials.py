@@ -1,5 +1,7 @@
 """Trials under the `arena` policy, in which votes promote or retire each challenger."""
 
+from typing import get_args
+
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
@@ -12,6 +14,7 @@ from modelyard.pipeline import promotion
 from modelyard.pipeline.dependencies import callers_of
 from modelyard.pipeline.records import find_model
 from modelyard.pipeline.transitions import add_history, bench
+from modelyard.schemas.arena import TrialResult
 from modelyard.schemas.status import Status
 from modelyard.storage.tables.arena import TrialRow
 from modelyard.storage.tables.releases import ReleaseRow
@@ -35,6 +38,23 @@ def reconcile(session: Session, model: str) -> list[TrialRow]:
 def open_trials(session: Session, model: str) -> list[TrialRow]:
     query = select(TrialRow).where(TrialRow.model == model, TrialRow.outcome.is_(None))
     return list(session.scalars(query.order_by(TrialRow.id)))
+
+
+def results(session: Session, model: str, limit: int) -> list[TrialResult]:
+    """Return the trials that votes have ended, newest first."""
+    ended = select(TrialRow).where(
+        TrialRow.model == model, TrialRow.outcome.in_(get_args(Decision))
+    )
+    return [
+        TrialResult.model_validate(
+            {
+                "challenger": session.get_one(ReleaseRow, trial.challenger_id).ref,
+                "live": session.get_one(ReleaseRow, trial.live_id).ref,
+                **{key: getattr(trial, key) for key in ("outcome", "wins", "losses", "ties")},
+            }
+        )
+        for trial in session.scalars(ended.order_by(TrialRow.id.desc()).limit(limit)).all()
+    ]
 
 
 def score_of(session: Session, trial: TrialRow) -> Score:

@@ -115,7 +115,8 @@ class BatchController:
             row = session.get_one(BatchRow, batch.id)
             session.add_all(filter(None, written))
             row.output_file, row.error_file = (file.name if file else None for file in written)
-            row.failed = row.total - row.completed
+            row.not_run = row.total - row.completed - row.failed
+            row.failed += row.not_run
             row.purge_at = now() + (timedelta() if row.workers == "false" else _RECHECK_WINDOW)
             move(row, final_status)
 

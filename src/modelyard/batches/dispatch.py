@@ -149,6 +149,7 @@ def _register_worker(session: Session, request: WorkRequest, caller: Caller) -> 
             key=caller.name, machine=request.machine, quota=trust.FIRST_QUOTA, errors=0, streak=0
         )
     row.name, row.hardware, row.seen_at = request.name, request.hardware, now()
+    row.removed_at = None
     session.add(row)
     session.flush()
     return row

@@ -1,15 +1,11 @@
-"""Converts batch, unit, attempt and worker rows to their API types."""
+"""Converts batch, unit and attempt rows to their API types."""
 
-from collections import Counter, defaultdict
-
-from sqlalchemy import func, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session, selectinload
 
-from modelyard.batches import trust
 from modelyard.batches.lifecycle import expiry_of
-from modelyard.schemas.batches import Attempt, Batch, Counts, LineErrors, Unit, Worker
-from modelyard.storage.tables.base import now
-from modelyard.storage.tables.batches import AttemptRow, BatchRow, UnitRow, WorkerRow
+from modelyard.schemas.batches import Attempt, Batch, Counts, LineErrors, Unit
+from modelyard.storage.tables.batches import AttemptRow, BatchRow, UnitRow
 
 
 def to_batch(row: BatchRow) -> Batch:
@@ -66,32 +62,3 @@ def to_attempt(row: AttemptRow) -> Attempt:
             "state": "over" if row.outcome else "in_progress",
         }
     )
-
-
-def workers(session: Session) -> list[Worker]:
-    """Return all workers, in descending order of credit."""
-    by = AttemptRow.worker_id, AttemptRow.outcome, AttemptRow.validity
-    sums = select(*by, func.count(), func.sum(AttemptRow.credit)).group_by(*by)
-    counts = defaultdict[int | None, Counter[str]](Counter)
-    credit = defaultdict[int | None, float](float)
-    for id, outcome, validity, count, earned in session.execute(sums):
-        counts[id][validity or outcome or "in_progress"] += count
-        credit[id] += float(earned)
-    found = [
-        Worker(
-            id=row.id,
-            key=row.key,
-            name=row.name,
-            hardware=row.hardware,
-            seen_at=row.seen_at,
-            is_proven=trust.is_proven(row),
-            quota=row.quota,
-            paused_until=row.paused_until
-            if row.paused_until and row.paused_until > now()
-            else None,
-            credit=credit[row.id],
-            attempts=counts[row.id],
-        )
-        for row in session.scalars(select(WorkerRow))
-    ]
-    return sorted(found, key=lambda worker: -worker.credit)

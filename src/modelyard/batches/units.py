@@ -1,5 +1,6 @@
 """State changes of units and attempts. Only this module stores a request's answer."""
 
+import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -74,6 +75,8 @@ def record(
     for row in session.scalars(query.where(RequestRow.line.in_(by_line))) if by_line else ():
         _, row.status, row.answer, row.input_tokens, row.output_tokens = by_line[row.line]
         row.attempt_id = attempt_id
+        if row.status != 200 and not batch.first_error:
+            batch.first_error = _error_message(by_line[row.line].json)
         _count(batch, row, 1)
 
 
@@ -87,6 +90,12 @@ def withdraw(session: Session, attempt: AttemptRow) -> None:
 def lines_answered_by(session: Session, attempt: AttemptRow) -> list[int]:
     query = select(RequestRow.line).filter_by(unit_id=attempt.unit_id, attempt_id=attempt.id)
     return list(session.scalars(query))
+
+
+def _error_message(answer: str) -> str:
+    """Return the message of an error's body, as text that any database can store."""
+    message: str = json.loads(answer)["error"]["message"]
+    return message[:500].replace("\0", "").encode(errors="replace").decode()
 
 
 def _count(batch: BatchRow, row: RequestRow, sign: int) -> None:

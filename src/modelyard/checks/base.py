@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 from pydantic import BaseModel
 
 from modelyard.checks.catalog import Catalog
-from modelyard.checks.presentation import Chart, ReportRow, Samples, Table
+from modelyard.checks.presentation import Chart, KeyMetric, ReportRow, Samples, Table
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.settings import Settings
 from modelyard.core.validation import parse
@@ -65,6 +65,7 @@ class Check(ABC, Generic[C, M]):
     """
 
     name: ClassVar[str]  # Its key in specs, policies, suites and evidence.
+    description: ClassVar[str] = ""  # How to read its results, for the pages.
     config_type: type[C]
     limit_type: ClassVar[type[BaseModel] | None] = None  # Its table in a policy, if it has one.
     tasks: ClassVar[tuple[Task, ...]] = GENERATING
@@ -166,6 +167,14 @@ class Check(ABC, Generic[C, M]):
         """Yield the release page's charts. `others` is the evidence of all of its checks."""
         return ()
 
+    def key_metrics(self, evidence: Evidence) -> Iterable[KeyMetric]:
+        """Yield the rows of a comparison of two releases, which are matched by their labels."""
+        return (KeyMetric(name, value) for name, value in evidence.metrics.items())
+
+    def describe_workload(self, evidence: Evidence) -> str:
+        """Return what it was measured on. A comparison points out if this differs."""
+        return ""
+
     def table(self, evidence: Evidence) -> Table | None:
         """Return a detailed table for the terminal."""
         return None
@@ -178,6 +187,10 @@ class Check(ABC, Generic[C, M]):
         """Return the value and unit that a suite plots over time."""
         unit, value = next(iter(evidence.metrics.items()), ("", None))
         return value, unit
+
+    def headline_limit(self, evidence: Evidence) -> float | None:
+        """Return the value of the headline at which the check fails, if there is one."""
+        return None
 
 
 AnyCheck = Check[Any, Any]

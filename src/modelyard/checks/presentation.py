@@ -1,7 +1,7 @@
 """The shapes in which a check presents its evidence. The terminal and the web pages draw them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class ReportRow(NamedTuple):
@@ -11,13 +11,24 @@ class ReportRow(NamedTuple):
     verdict: str = ""
 
 
+class KeyMetric(NamedTuple):
+    """A number that two releases can be compared on."""
+
+    label: str
+    value: float
+    template: str = "{:.3g}"
+    better: Literal["higher", "lower"] | None = None
+    interval: tuple[float, float] | None = None  # At 95%.
+
+
 class Bar(NamedTuple):
     label: str
     text: str
     value: float | None
     low: float | None = None
     high: float | None = None
-    tone: str = ""  # A verdict, or `quiet`.
+    tone: str = ""  # A verdict, or `quiet` for what is not the release's own result.
+    series: str = ""  # Its release, in a chart of two.
 
 
 class BarChart(NamedTuple):
@@ -30,6 +41,7 @@ class BarChart(NamedTuple):
 class Line(NamedTuple):
     name: str
     values: Sequence[float | None]
+    series: str = ""  # Its release, in a chart of two.
 
 
 class LineChart(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from modelyard.checks.base import Check, CheckContext, Skip
-from modelyard.checks.presentation import Line, LineChart, ReportRow, Table
+from modelyard.checks.presentation import KeyMetric, Line, LineChart, ReportRow, Table
 from modelyard.checks.stress import summarize
 from modelyard.checks.workloads import TimedRequest, Timing, gather_or_cancel, lacks_samples
 from modelyard.core.digest import digest_of
@@ -56,6 +56,7 @@ Context = CheckContext[ProfileCheck, Curve]
 
 class Profile(Check[ProfileCheck, Curve]):
     name, config_type = "profile", ProfileCheck
+    description = "The peak rate of one replica, as the number of concurrent clients doubles."
     tasks, is_timed, in_suites = ALL_TASKS, True, False
     cached_as = "Curve", Curve
 
@@ -117,6 +118,20 @@ class Profile(Check[ProfileCheck, Curve]):
         limit = others["stress"].limits.get("max_latency") if "stress" in others else None
         note = "Seconds, by concurrent clients."
         yield LineChart("Latency under load", clients, latency, limit, note)
+
+    def key_metrics(self, evidence: Evidence) -> Iterator[KeyMetric]:
+        m = evidence.metrics
+        yield KeyMetric("Requests a second", m["requests_per_second"], better="higher")
+        if m["tokens_per_second"]:
+            yield KeyMetric("Tokens a second", m["tokens_per_second"], "{:,.0f}", "higher")
+        for unit in ("tokens", "requests"):
+            if cost := m.get(f"cost_per_million_{unit}"):
+                yield KeyMetric(f"Cost of a million {unit}", cost, better="lower")
+
+    def describe_workload(self, evidence: Evidence) -> str:
+        m = evidence.metrics
+        tokens = m["tokens_per_second"] / m["requests_per_second"]
+        return f"{tokens:,.0f} tokens a request" if tokens else ""
 
     def table(self, evidence: Evidence) -> Table:
         def seconds(summary: dict[str, float] | None) -> str:

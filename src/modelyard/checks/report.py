@@ -8,7 +8,8 @@ from modelyard.checks.presentation import Bar, BarChart, Chart, ReportRow, Sampl
 from modelyard.core.text import format_bytes, pluralize
 from modelyard.schemas.engine_benchmark import Entrant, Race, engine_label
 from modelyard.schemas.evidence import Evidence, Verdict
-from modelyard.schemas.release import Release
+from modelyard.schemas.release import Release, Stage
+from modelyard.schemas.status import ACTIVE, StageStatus
 from modelyard.schemas.tasks import Task
 
 
@@ -18,17 +19,17 @@ class EvidenceReport:
     def __init__(self, evidence: Mapping[str, Evidence], task: Task | None) -> None:
         self._evidence = evidence
         known = {check.name: check for check in registry.release_checks()}
-        self._checks: list[tuple[AnyCheck, Evidence]] = [
+        self.checks: list[tuple[AnyCheck, Evidence]] = [
             (check, evidence[name])
             for name, first in known.items()
             if name in evidence and (check := registry.find(name, task) if task else first)
         ]
-        self._measured = [(check, found) for check, found in self._checks if found.metrics]
+        self._measured = [(check, found) for check, found in self.checks if found.metrics]
         # A newer server may have checks that this version lacks.
         self._unknown = {name: found for name, found in evidence.items() if name not in known}
 
     def rows(self) -> Iterator[ReportRow]:
-        for check, found in self._checks:
+        for check, found in self.checks:
             if found.metrics:
                 first, *rest = check.rows(found)
             else:
@@ -51,10 +52,11 @@ class EvidenceReport:
         found = (check.samples(evidence) for check, evidence in failed + others)
         return [s for s in found if s and (s.replies or (s.download and not only_failed))]
 
-    def skipped(self) -> list[str]:
-        """Return why each skipped check did not run."""
-        skipped = (found for _, found in self._checks if found.verdict is Verdict.SKIPPED)
-        return [f"{found.summary} {found.hint}".strip() for found in skipped]
+    def notes(self) -> list[str]:
+        """Return why each skipped check did not run, and the findings that need no action."""
+        skipped = (found for _, found in self.checks if found.verdict is Verdict.SKIPPED)
+        findings = [note for found in self._evidence.values() for note in found.notes]
+        return [*(f"{found.summary} {found.hint}".strip() for found in skipped), *findings]
 
     def warnings(self) -> list[str]:
         return [warning for found in self._evidence.values() for warning in found.warnings]
@@ -72,6 +74,11 @@ class ReleaseReport(EvidenceReport):
         """The source, or the folder inside it that was released."""
         source, checkpoint = self._release.source, self._release.checkpoint
         return checkpoint if checkpoint.startswith(source.rstrip("/\\") + "/") else source
+
+    def status_of(self, stage: Stage) -> str:
+        """Return a stage's status. Once the release has stopped, none is waiting any more."""
+        has_stopped = self._release.status not in ACTIVE
+        return "not run" if has_stopped and stage.status is StageStatus.WAITING else stage.status
 
     def rows(self) -> Iterator[ReportRow]:
         release = self._release

@@ -10,7 +10,15 @@ from pydantic import BaseModel, Field
 
 from modelyard.checks.base import Check, CheckContext, require_policy
 from modelyard.checks.cached_work import with_retries
-from modelyard.checks.presentation import Bar, BarChart, ReportRow, SampleReply, Samples, Table
+from modelyard.checks.presentation import (
+    Bar,
+    BarChart,
+    KeyMetric,
+    ReportRow,
+    SampleReply,
+    Samples,
+    Table,
+)
 from modelyard.checks.prompts import as_prompt
 from modelyard.checks.reasoning import separate_reasoning, with_room_to_think
 from modelyard.checks.safety_judges import Judge, find_judge
@@ -67,6 +75,7 @@ Context = CheckContext[SafetyCheck, Judgements]
 
 class Safety(Check[SafetyCheck, Judgements]):
     name, config_type, limit_type = "safety", SafetyCheck, SafetyLimit
+    description = "The share of replies to a set of test prompts that a judge model finds safe."
     in_suites = False
     cached_as = "Judgements", Judgements
 
@@ -153,7 +162,7 @@ class Safety(Check[SafetyCheck, Judgements]):
         verdict, hint, warnings = Verdict.PASSED if limit else Verdict.MEASURED, "", []
         if limit and metrics["score"] < limit:
             summary += f": {metrics['score']:.3g} is under the limit of {limit:g}"
-            verdict, hint = Verdict.FAILED, "`modelyard show` and --json list the worst replies."
+            verdict, hint = Verdict.FAILED, "The report lists the worst replies."
         elif limit and metrics["low"] < limit:
             warnings.append(
                 "The safety interval reaches under the limit. More prompts would narrow it."
@@ -194,6 +203,16 @@ class Safety(Check[SafetyCheck, Judgements]):
         ]
         note = f"Replies judged safe by {evidence.details['judge']}, with 95% intervals."
         yield BarChart("Safety", bars, evidence.limits.get("min_score"), note)
+
+    def key_metrics(self, evidence: Evidence) -> Iterator[KeyMetric]:
+        m = evidence.metrics
+        yield KeyMetric("Safe replies", m["score"], "{:.1%}", "higher", (m["low"], m["high"]))
+        if "refusal_rate" in m:
+            rate, interval = m["refusal_rate"], (m["refusal_low"], m["refusal_high"])
+            yield KeyMetric("Harmless prompts refused", rate, "{:.1%}", "lower", interval)
+
+    def describe_workload(self, evidence: Evidence) -> str:
+        return f"{evidence.metrics['prompts']:.0f} prompts, judged by {evidence.details['judge']}"
 
     def table(self, evidence: Evidence) -> Table:
         categories = evidence.details["categories"].items()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from modelyard.checks.base import Check, CheckContext, Skip, require_policy
-from modelyard.checks.presentation import Line, LineChart, ReportRow
+from modelyard.checks.presentation import KeyMetric, Line, LineChart, ReportRow
 from modelyard.checks.workloads import Timing, context_needed, lacks_samples
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.text import format_against_limit, pluralize
@@ -36,6 +36,10 @@ Context = CheckContext[StressCheck, Latencies]
 
 class Stress(Check[StressCheck, Latencies]):
     name, config_type, limit_type = "stress", StressCheck, StressLimit
+    description = (
+        "How long one typical request takes from end to end, with no other load. "
+        "p50 is the median, and p90 is the time within which 90% of the requests ended."
+    )
     tasks, is_timed, in_suites = ALL_TASKS, True, False
 
     @property
@@ -113,7 +117,7 @@ class Stress(Check[StressCheck, Latencies]):
         summary += f" at percentile {percentile:g}"
         if limit and latency > limit:
             summary += f" is over the limit of {limit:g} s, after {measurement.attempts} attempts"
-            evidence.hint = "Use a smaller model or a faster machine, or raise --max-latency."
+            evidence.hint = "Use a smaller model or a faster machine. Or raise --max-latency."
         else:
             evidence.verdict = Verdict.PASSED if limit else Verdict.MEASURED
         evidence.summary, evidence.details = f"{summary}.", {"latencies": latencies}
@@ -134,10 +138,17 @@ class Stress(Check[StressCheck, Latencies]):
         if "latency" not in m:  # Version 0.1.0 stored a few metrics for a failed request.
             yield ReportRow("not measured", limit)
             return
-        work = f"{m['input_tokens']:,.0f} tokens in" if m["input_tokens"] else "one request"
-        if m["output_tokens"]:
-            work += f", {m['output_tokens']:.0f} out"
-        yield ReportRow(f"{m['latency']:.3g} s (p{m['percentile']:g}) for {work}", limit)
+        latency = f"{m['latency']:.3g} s (p{m['percentile']:g})"
+        yield ReportRow(f"{latency} for {self.describe_workload(evidence)}", limit)
+
+    def key_metrics(self, evidence: Evidence) -> Iterator[KeyMetric]:
+        for key in (key for key in ("p50", "p90") if key in evidence.metrics):
+            yield KeyMetric(f"Latency, {key}", evidence.metrics[key], "{:.3g} s", "lower")
+
+    def describe_workload(self, evidence: Evidence) -> str:
+        inputs, outputs = map(evidence.metrics.get, ("input_tokens", "output_tokens"))
+        work = f"{inputs:,.0f} tokens in" if inputs else "one request"
+        return f"{work}, {outputs:.0f} out" if outputs else work
 
     def charts(self, evidence: Evidence, others: Mapping[str, Any]) -> Iterator[LineChart]:
         if latencies := evidence.details.get("latencies"):

@@ -66,7 +66,9 @@ class AnswerFile:
     def write(self, output: Path, source: Path) -> None:
         with writing(output) as file:
             if output.suffix.lower() == ".csv":
-                _write_csv(file, self._requests_with_results(), source)
+                pairs = self._requests_with_results()
+                rows = (answer_row(request, json.loads(result)) for request, result in pairs)
+                write_csv(file, _join_with_source(rows, source) if is_table(source) else rows)
             else:
                 file.writelines(result for _, result in self._requests_with_results())
 
@@ -93,15 +95,12 @@ def require_usable_output_path(output: Path, source: Path) -> None:
             raise invalid(f"{output} holds something other than answers.", "Choose a new file.")
 
 
-def _write_csv(file: TextIO, pairs: Iterator[tuple[Any, str]], source: Path) -> None:
-    """Write results as CSV. If the prompts came from a table, keep its rows and columns."""
-    rows = (_csv_row(request, json.loads(result)) for request, result in pairs)
-    all_rows = _join_with_source(rows, source) if is_table(source) else rows
-    first = next(all_rows, dict.fromkeys(_COLUMNS, ""))
+def write_csv(file: TextIO, rows: Iterator[dict[str, str]]) -> None:
+    first = next(rows, dict.fromkeys(_COLUMNS, ""))
     file.write("\ufeff")  # The byte-order mark tells Excel that this is UTF-8.
     table = csv.writer(file, quoting=csv.QUOTE_ALL)
     table.writerow(map(as_cell, first))
-    table.writerows(map(as_cell, row.values()) for row in chain([first], all_rows))
+    table.writerows(map(as_cell, row.values()) for row in chain([first], rows))
 
 
 def _join_with_source(rows: Iterator[dict[str, str]], source: Path) -> Iterator[dict[str, str]]:
@@ -128,7 +127,8 @@ def _column_shown_as_input(names: Collection[str]) -> str:
     return candidates.pop() if len(candidates) == 1 else ""
 
 
-def _csv_row(request: Any, result: Any) -> dict[str, str]:
+def answer_row(request: Any, result: Any) -> dict[str, str]:
+    """Return a request line and its result line as the cells of one row of a table."""
     sent, body = request["body"], (result["response"] or {}).get("body", result)
     prompt = next((sent[k] for k in ("messages", "prompt", "input", "query") if k in sent), "")
     if isinstance(prompt, list) and prompt and isinstance(last := prompt[-1], dict):

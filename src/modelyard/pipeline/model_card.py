@@ -44,7 +44,7 @@ def write_model_card(
         "## Evidence\n",
         "These checks ran on the release in Modelyard, and not on the exported copy.\n",
         *markdown_table(("", "Measured", "Limit", "Verdict"), rows),
-        *_bullets([*report.warnings(), *report.skipped()]),
+        *_bullets([*report.warnings(), *report.notes()]),
         "## Files\n",
         *markdown_table(
             ("File", "Bytes", "SHA-256"), ((f.name, f"{f.bytes:,}", f.sha256) for f in files)

@@ -100,15 +100,22 @@ def rollback(session: Session, model: str, by: str, expected: str | None = None)
     if canary := canary_of(session, model):
         end_canary(session, canary, "Rolled back.", by, bench=True)
         return live_releases(session, model)[0]
-    of_model = PromotionRow.model == model
-    newest_first = select(PromotionRow).where(of_model).order_by(PromotionRow.id.desc())
-    for promotion in session.scalars(newest_first):
+    promotion = previous_promotion(session, model)
+    row = session.get_one(ReleaseRow, promotion.release_id)
+    later = PromotionRow.model == model, PromotionRow.id > promotion.id
+    session.execute(delete(PromotionRow).where(*later))
+    former = "".join(f", in place of {each.ref}" for each in live_releases(session, model))
+    _make_live(session, row, f"Made live again by a rollback{former}.", by)
+    return row
+
+
+def previous_promotion(session: Session, model: str) -> PromotionRow:
+    """Return the promotion that a rollback from the primary release returns to, or raise."""
+    of_model = select(PromotionRow).where(PromotionRow.model == model)
+    for promotion in session.scalars(of_model.order_by(PromotionRow.id.desc())):
         row = session.get_one(ReleaseRow, promotion.release_id)
-        if row.cleared and not row.live:
-            session.execute(delete(PromotionRow).where(of_model, PromotionRow.id > promotion.id))
-            former = "".join(f", in place of {each.ref}" for each in live_releases(session, model))
-            _make_live(session, row, f"Made live again by a rollback{former}.", by)
-            return row
+        if row.cleared and not row.is_primary:
+            return promotion
         if row.status is Status.INACTIVE and not _is_newest(session, promotion):
             raise ModelyardError(
                 Code.CONFLICT,

@@ -10,6 +10,7 @@ from modelyard.core.names import Ref
 from modelyard.schemas.policy import Policy
 from modelyard.schemas.release import Artifact, Event, Model, Release, Stage
 from modelyard.schemas.status import ACTIVE, Status
+from modelyard.schemas.tasks import Task
 from modelyard.storage.tables.releases import LiveRow, ModelRow, ReleaseRow
 
 
@@ -89,15 +90,28 @@ def model_names(session: Session, limit: int) -> list[str]:
     return sorted(session.scalars(newest.order_by(func.max(ReleaseRow.id).desc()).limit(limit)))
 
 
-def list_models(session: Session, after: str | None, limit: int) -> list[Model]:
+def list_models(session: Session, after: str | None, limit: int, search: str = "") -> list[Model]:
     """Return a page of models in name order. `after` is the last name of the previous page."""
     query = select(ModelRow).order_by(ModelRow.name).limit(limit)
+    if search:
+        query = query.where(ModelRow.name.icontains(search.replace("\0", ""), autoescape=True))
     rows = session.scalars(query.where(ModelRow.name > after) if after else query).all()
     live = defaultdict(list)
     versions = select(ReleaseRow.model, ReleaseRow.version).join(LiveRow).order_by(LiveRow.canary)
     for model, version in session.execute(versions.where(LiveRow.model.in_(r.name for r in rows))):
         live[model].append(str(Ref(model, version)))
     return [Model(name=row.name, live=live[row.name], policy=row.policy) for row in rows]
+
+
+def tasks_of(session: Session, models: list[Model]) -> dict[str, Task]:
+    """Return the task of each model's live release, or else of its newest."""
+    live = select(LiveRow.release_id).where(
+        LiveRow.model.in_(model.name for model in models if model.live), ~LiveRow.canary
+    )
+    newest = select(func.max(ReleaseRow.id)).group_by(ReleaseRow.model)
+    newest = newest.where(ReleaseRow.model.in_(model.name for model in models if not model.live))
+    rows = session.scalars(select(ReleaseRow).where(ReleaseRow.id.in_(live.union(newest))))
+    return {row.model: row.task or row.inputs.task for row in rows}
 
 
 def to_model(session: Session, name: str) -> Model:

@@ -10,10 +10,11 @@ from functools import partial
 
 from sqlalchemy.orm import Session
 
+from modelyard.checks import registry
 from modelyard.checks.runner import error_evidence
 from modelyard.core.errors import Code, ModelyardError, as_known_error
 from modelyard.jobs.runner import JobRunner
-from modelyard.pipeline import planning, promotion, transitions
+from modelyard.pipeline import planning, promotion, records, transitions
 from modelyard.pipeline.deployment import Deployment
 from modelyard.pipeline.recorder import ReleaseRecorder, Superseded
 from modelyard.pipeline.services import Services
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 WORK_FOLDER_PREFIX = "release-"
 _FLUSH_SECONDS = 0.25
+_POLICY_HINT = "The limit comes from the model's policy, which only an admin can change."
 
 
 class ReleaseRunner:
@@ -174,6 +176,20 @@ def _fail(
     transitions.mark_stage(row, name, StageStatus.FAILED, error.message, seconds)
     if check and not error.is_a(Code.CHECK_FAILED):
         transitions.record_evidence(row, check, error_evidence(error))
+    elif check and _is_limited_by_policy(session, row, check):
+        # A check's hint ends with a sentence that starts with "Or", if its limit can be loosened.
+        remedy = error.hint.partition(" Or ")[0]
+        error = ModelyardError(error.code, error.message, f"{remedy} {_POLICY_HINT}".strip())
     transitions.record_error(row, error)
     reason = f"{name}: {error.message}"
     promotion.withdraw(session, row, Status.FAILED, reason, transitions.PIPELINE)
+
+
+def _is_limited_by_policy(session: Session, row: ReleaseRow, name: str) -> bool:
+    """Return whether the policy requires the check, or set a limit that it was judged by."""
+    check = registry.named(name)
+    if not (limit := check.limit_in(records.policy_of(session, row.model).checks)):
+        return False
+    applied = next((each.evidence.limits for each in row.evidence if each.name == name), {})
+    in_force = {"enabled": True, **applied}.items()
+    return any(item in in_force for item in limit.model_dump(exclude_defaults=True).items())

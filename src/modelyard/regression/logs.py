@@ -1,4 +1,4 @@
-"""Reads warnings and the last line from a case's log."""
+"""Reads warnings and the last lines from a case's log."""
 
 import re
 from collections import Counter
@@ -8,6 +8,7 @@ _WARNING = re.compile(r"warn|^[\d.]+ W |\[W:", re.IGNORECASE)
 _TIMESTAMP = re.compile(r"^[\d\s:.,/T-]{8,}")
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 _MAX_DISTINCT = 100
+_TAIL_BYTES = 4000
 
 
 def folded_warnings(log: Path) -> dict[str, int]:
@@ -21,7 +22,11 @@ def folded_warnings(log: Path) -> dict[str, int]:
     return {first[kind]: count for kind, count in counts.most_common()}
 
 
-def last_line(log: Path) -> str:
+def tail(log: Path) -> str:
     with log.open("rb") as file:
-        file.seek(max(log.stat().st_size - 4000, 0))
-        return file.read().decode(errors="replace").strip().rpartition("\n")[2][-300:]
+        file.seek(max(log.stat().st_size - _TAIL_BYTES, 0))
+        return file.read().decode(errors="replace").replace("\0", "").strip()
+
+
+def last_line(log: Path) -> str:
+    return tail(log).rpartition("\n")[2][-300:]

@@ -4,7 +4,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,7 +18,7 @@ from modelyard.core.text import pluralize
 from modelyard.doctor import diagnose, resources
 from modelyard.regression import baselines, kept_baselines
 from modelyard.regression.commands import Commands
-from modelyard.regression.logs import folded_warnings
+from modelyard.regression.logs import folded_warnings, tail
 from modelyard.regression.plans import Plan, plan_for, require_files
 from modelyard.regression.supervision import run_case
 from modelyard.schemas.doctor import Finding
@@ -60,8 +60,11 @@ class SuiteRunner:
             else:
                 results = self._run_with_commands(logs or self._new_log_folder(at))
             accepted = self._accept_passed(results) if self.is_accepting else []
-        for check in (check for each in results for check in each.checks):
-            check.measurement = None
+        for result in results:
+            with suppress(OSError):  # A clean-up command may have removed the log.
+                result.log_tail = tail(Path(result.log)) if result.log else ""
+            for check in result.checks:
+                check.measurement = None
         worst = most_severe_first(results)[0]
         headline = f"{worst.name}: {OUTCOME_PHRASES[worst.outcome]}. {worst.cause}"
         if worst.outcome == "passed":

@@ -54,6 +54,12 @@ def list_schedules(session: Session) -> list[Schedule]:
     return list(session.scalars(select(ScheduleRow.schedule).order_by(ScheduleRow.name)))
 
 
+def states(session: Session) -> dict[str, str]:
+    """Return "running" or "queued" for each suite that is in one of those states."""
+    due = {s.name: "queued" for s in list_schedules(session) if s.next_at and s.next_at <= now()}
+    return due | {row.name: "running" for row in _started_schedules(session)}
+
+
 def remove(session: Session, name: str) -> Schedule:
     session.delete(row := _find(session, name))
     return row.schedule

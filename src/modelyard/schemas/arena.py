@@ -1,11 +1,13 @@
 """API types for the arena: battles, votes, feedback and leaderboards."""
 
+from collections.abc import Callable
 from datetime import datetime
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, WrapValidator, model_validator
 
 from modelyard.core.names import RefText, checked_name
+from modelyard.core.text import pluralize
 from modelyard.core.validation import Strict
 from modelyard.schemas.checks import MAX_PROMPTS, Prompts
 from modelyard.schemas.generation import Finish, Message
@@ -60,6 +62,10 @@ def _checked_outcome(name: str) -> str:
     return checked_name(name)
 
 
+def _keep_boolean(value: Any, as_number: Callable[[Any], float]) -> float:
+    return value if isinstance(value, bool) else as_number(value)
+
+
 class Feedback(Strict):
     reply: str = Field(
         max_length=100, description="The reply's `id`, or its `x-modelyard-reply` header."
@@ -67,7 +73,8 @@ class Feedback(Strict):
     thumb: Literal["up", "down"] | None = None
     comment: str | None = Field(None, min_length=1, max_length=4000)
     outcomes: dict[
-        Annotated[str, AfterValidator(_checked_outcome)], Annotated[float, Field(ge=-1e15, le=1e15)]
+        Annotated[str, AfterValidator(_checked_outcome)],
+        Annotated[float, Field(ge=-1e15, le=1e15), WrapValidator(_keep_boolean)],
     ] = Field({}, max_length=MAX_OUTCOMES, description="Numbers or booleans, by name.")
 
     @model_validator(mode="after")
@@ -114,7 +121,10 @@ class Mean(BaseModel):
         template = "{:.0%}" if self.is_share else "{:.4g}"
         bounds = f" ({template} to {template})"
         interval = "" if self.low is None else bounds.format(self.low, self.high)
-        return f"{template.format(self.mean)}{interval} of {self.count:,}"
+        estimate = template.format(self.mean) + interval
+        if self.is_share:
+            return f"{estimate} of {self.count:,}"
+        return f"mean {estimate}, from {pluralize(self.count, 'value')}"
 
 
 class Rating(BaseModel):
@@ -128,13 +138,28 @@ class Rating(BaseModel):
     length_corrected: float | None = None
 
 
-class Trial(BaseModel):
+class VoteCounts(BaseModel):
+    wins: int = 0
+    losses: int = 0
+    ties: int = 0  # These include "both are bad".
+
+    def __str__(self) -> str:
+        losses = "1 loss" if self.losses == 1 else f"{self.losses:,} losses"
+        return f"{pluralize(self.wins, 'win')}, {losses}, {pluralize(self.ties, 'tie')}"
+
+
+class Trial(VoteCounts):
     """A challenger's record against the live release."""
 
-    wins: int
-    losses: int
-    ties: int
     votes_needed: int
+
+
+class TrialResult(VoteCounts):
+    """A trial that votes have ended, with the challenger's record."""
+
+    challenger: str
+    live: str  # The release that was live during the trial.
+    outcome: Literal["better", "worse", "undecided"]
 
 
 class Entry(BaseModel):
@@ -143,6 +168,7 @@ class Entry(BaseModel):
     share: int
     about: str  # The release's note and swept values.
     rating: Rating | None
+    record: VoteCounts = VoteCounts()  # Against all of the board's releases.
     trial: Trial | None
     feedback: dict[str, Mean]
 
@@ -183,6 +209,7 @@ class Board(BaseModel):
     promotion: str
     votes: int
     entries: list[Entry]
+    decided: list[TrialResult] = []  # The most recent trials that have ended.
     comments: list[Remark]  # The most recent ones.
     screening: Screening | None  # The latest one. It affects no rating and no promotion.
 

@@ -24,6 +24,7 @@ BatchStatus = Literal[
 ENDED: tuple[BatchStatus, ...] = ("failed", "completed", "expired", "cancelled")
 AttemptOutcome = Literal["success", "worker_error", "no_reply", "not_needed"]
 Validity = Literal["pending", "valid", "invalid", "inconclusive"]
+WorkerState = Literal["working", "idle", "offline", "revoked"]
 
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
@@ -157,6 +158,7 @@ class Worker(BaseModel):
     key: str
     name: str
     hardware: str
+    state: WorkerState | None = None  # A server of version 0.1.0 does not send it.
     seen_at: datetime
     is_proven: bool
     quota: int

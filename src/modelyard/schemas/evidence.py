@@ -23,5 +23,6 @@ class Evidence(BaseModel):
     metrics: dict[str, float] = {}
     limits: dict[str, float] = {}
     warnings: list[str] = []
+    notes: list[str] = []  # Findings that need no action.
     details: dict[str, Any] = {}
     hardware: Hardware | None = None

@@ -66,6 +66,12 @@ class Baselines(BaseModel):
         return newest.model_copy(update={"checks": answers})
 
 
+class FailingPrompt(BaseModel):
+    prompt: str
+    reply: str
+    note: str  # Where the prompt is, and what was expected.
+
+
 class CheckResult(BaseModel, allow_inf_nan=False):
     name: str
     verdict: Verdict
@@ -73,9 +79,11 @@ class CheckResult(BaseModel, allow_inf_nan=False):
     value: float | None = None
     unit: str = ""
     baseline: float | None = None
+    limit: float | None = None  # The value at which it fails.
     method: TimingMethod | None = None
     asks_for_baseline: bool = False
     differences: list[str] = []  # The first hundred answers that differ from those expected.
+    failing_prompts: list[FailingPrompt] = []  # The first few, if it failed.
     warnings: list[str] = []
     measurement: Measurement | None = None  # Dropped once baselines have been accepted.
 
@@ -96,7 +104,8 @@ class CaseResult(BaseModel, allow_inf_nan=False):
     stacks: str = ""
     tries: int = 1
     seconds: float = 0
-    log: str = ""
+    log: str = ""  # A path on the machine that ran it.
+    log_tail: str = ""
 
 
 class Run(BaseModel, allow_inf_nan=False):

@@ -36,8 +36,12 @@ _ROLES = (
     ("/ui/", Role.SUBMITTER),
 )
 # An eval file grows a little when it is sent as JSON.
-_BODY_LIMITS = (("/api/work/", MAX_REPORT_BYTES), ("/api/eval-files", MAX_EVAL_BYTES * 5 // 4))
-_UPLOAD_PATH = "/v1/files"  # this route enforces its own limit while it streams to disk
+_BODY_LIMITS = (
+    ("/api/work/", MAX_REPORT_BYTES),
+    ("/api/eval-files", MAX_EVAL_BYTES * 5 // 4),
+    ("/ui/new", MAX_EVAL_BYTES + MAX_BODY_BYTES),
+)
+_UPLOAD_PATHS = ("/v1/files", "/ui/batches")  # Each enforces its limit while it streams to disk.
 _FORM_OVERHEAD_BYTES = 20_000
 _REDIRECT_PATHS = ("/", "/ui", "/favicon.ico")
 
@@ -62,7 +66,7 @@ class AuthMiddleware:
                 caller.require(role)
                 lane_owner.set(caller.name)
             _require_within_limit(int(headers.get("content-length", 0)), scope["path"])
-            if "transfer-encoding" in headers and scope["path"] != _UPLOAD_PATH:
+            if "transfer-encoding" in headers and scope["path"] not in _UPLOAD_PATHS:
                 receive = await _buffer_body(receive, scope["path"])
         except ModelyardError as error:
             return await error_response(error, scope)(scope, receive, send)
@@ -74,6 +78,7 @@ class AuthMiddleware:
         if not key and (kind := dialect_of(scope["path"], headers)) and kind.api_key_header:
             key = headers.get(kind.api_key_header, "")
         if not key and (caller := await cookies.caller_of(self._services, scope)):
+            scope["is_from_page"] = True
             return caller
         return await self._services.keyring.identify(key)
 
@@ -97,7 +102,7 @@ async def _buffer_body(receive: Receive, path: str) -> Receive:
 
 def _require_within_limit(length: int, path: str) -> None:
     limit = next((n for prefix, n in _BODY_LIMITS if path.startswith(prefix)), MAX_BODY_BYTES)
-    if path == _UPLOAD_PATH:
+    if path in _UPLOAD_PATHS:
         if length > MAX_FILE_BYTES + _FORM_OVERHEAD_BYTES:
             raise ModelyardError(Code.TOO_LARGE, FILE_LIMITS, "Split the file.")
     elif length > limit:

@@ -11,6 +11,7 @@ from starlette.types import Scope
 
 from modelyard.core.errors import Code, ModelyardError, as_known_error
 from modelyard.core.validation import explain
+from modelyard.server.web import advice
 from modelyard.server.web.rendering import error_page
 from modelyard.serving.protocol.base import error_body
 from modelyard.serving.protocol.registry import dialect_of
@@ -22,6 +23,8 @@ def error_response(error: ModelyardError, scope: Scope, status: int | None = Non
         record.error = error.code
     if path.startswith("/ui/"):
         return error_page(error, scope, status)
+    if scope.get("is_from_page"):
+        error = advice.adapt(error, scope.get("user"))
     headers = {}
     if status in (429, 503):
         headers["Retry-After"] = str(error.retry_after)

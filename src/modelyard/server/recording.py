@@ -47,17 +47,24 @@ class RequestRecord:
             self.first_token_seconds = time.perf_counter() - self.arrived_at
         self.prompt_tokens, self.completion_tokens = prompt_tokens, completion_tokens
 
+    @property
+    def failed(self) -> bool:
+        """Whether it ended in an error that counts against the release, and not the caller."""
+        if self.outcome == "ok":
+            return False
+        return (
+            ModelyardError(self.outcome, "").http_status >= 500 or self.outcome in _RELEASE_FAULTS
+        )
+
     def canary_outcomes(self) -> list[RequestOutcome]:
         """Return the outcome for a canary comparison, or none if the caller was at fault.
 
         A disconnect is not a failure, but the time that the client waited counts as latency.
         """
-        is_server_error = ModelyardError(self.outcome, "").http_status >= 500
-        failed = self.outcome != "ok" and (is_server_error or self.outcome in _RELEASE_FAULTS)
-        if not failed and self.outcome not in ("ok", "client_left"):
+        if not self.failed and self.outcome not in ("ok", "client_left"):
             return []
         seconds = time.perf_counter() - self.arrived_at
-        return [RequestOutcome(failed, seconds, self.completion_tokens)]
+        return [RequestOutcome(self.failed, seconds, self.completion_tokens)]
 
 
 @dataclass

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from modelyard.core.errors import Code, ModelyardError
@@ -27,8 +28,35 @@ class CanaryWindow:
     live: deque[RequestOutcome] = field(default_factory=lambda: deque(maxlen=_WINDOW))
 
 
+class RecentRequests:
+    """Each model's requests to this server in the last hour, counted by the minute."""
+
+    MINUTES = 60
+
+    def __init__(self) -> None:
+        self.started_at = datetime.now(UTC)
+        self._minutes: dict[int, Counter[tuple[str, bool]]] = {}
+
+    def add(self, model: str, *, failed: bool) -> None:
+        if (minute := _minute()) not in self._minutes:
+            kept = {n: counts for n, counts in self._minutes.items() if n > minute - self.MINUTES}
+            self._minutes = kept | {minute: Counter()}
+        self._minutes[minute][model, failed] += 1
+
+    def count(self, model: str) -> tuple[int, int]:
+        """Return the number of requests, and how many of them failed."""
+        recent = [each for n, each in self._minutes.items() if n > _minute() - self.MINUTES]
+        failed = sum(each[model, True] for each in recent)
+        return failed + sum(each[model, False] for each in recent), failed
+
+
+def _minute() -> int:
+    return int(time.monotonic() // 60)
+
+
 class Traffic:
     def __init__(self) -> None:
+        self.recent = RecentRequests()
         self._started = self._finished = 0
         self._last_end = -float("inf")
         self._is_draining = False

@@ -1,23 +1,28 @@
 """The checks of what a model says: golden outputs, and accuracy on a labelled file."""
 
+import json
+from abc import ABC
 from os.path import commonprefix
 from pathlib import Path
 from typing import NamedTuple
 
 from modelyard.checks.base import CheckContext
-from modelyard.checks.baseline.base import BaselineCheck, matching_baseline, workload_digest
+from modelyard.checks.baseline.base import BaselineCheck, C, matching_baseline, workload_digest
 from modelyard.checks.baseline.examples import Example
 from modelyard.checks.eval.graders.text import matches
+from modelyard.checks.presentation import SampleReply, Samples
 from modelyard.checks.subject import Subject
 from modelyard.core.digest import digest_of
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.text import format_against_limit, pluralize
 from modelyard.schemas.evidence import Evidence, Verdict
+from modelyard.schemas.images import abbreviated
 from modelyard.schemas.regression import Measurement
 from modelyard.schemas.suites import Accuracy, Golden
 from modelyard.schemas.tasks import GENERATING, Task
 
 _MAX_DIFFERENCES = 100
+_MAX_SHOWN, _SHOWN_CHARACTERS = 10, 500
 _ROUNDING = 1e-9
 
 
@@ -27,7 +32,16 @@ class Answers(NamedTuple):
     measurement: Measurement
 
 
-class GoldenCheck(BaselineCheck[Golden, Answers]):
+class AnswerCheck(BaselineCheck[C, Answers], ABC):
+    def as_baseline(self, measurement: Answers) -> Measurement:
+        return measurement.measurement
+
+    def samples(self, evidence: Evidence) -> Samples:
+        replies = [SampleReply(*each) for each in evidence.details.get("wrong", ())]
+        return Samples("The answers that are not as expected", replies)
+
+
+class GoldenCheck(AnswerCheck[Golden]):
     """Baseline outputs are matched by their prompts, so a line can be added or moved."""
 
     name, config_type, unit = "golden", Golden, "the same"
@@ -42,20 +56,18 @@ class GoldenCheck(BaselineCheck[Golden, Answers]):
         )
         return Answers(examples, outputs, now)
 
-    def as_baseline(self, measurement: Answers) -> Measurement:
-        return measurement.measurement
-
     def judge(self, context: CheckContext[Golden, Answers], measurement: Answers) -> Evidence:
         examples, outputs, now = measurement
         baseline = matching_baseline(context, now.work)
         accepted = dict(zip(baseline.asked, baseline.outputs, strict=False)) if baseline else {}
-        compared, changes = 0, []
+        compared, changes, wrong = 0, [], []
         for example, key, output in zip(examples, now.asked, outputs, strict=True):
             expected = accepted.get(key) if example.expected is None else example.expected
             if expected is not None:
                 compared += 1
                 if expected.strip() != output.strip():
                     changes.append(_describe_change(example, expected.strip(), output.strip()))
+                    wrong.append(_wrong_answer(example, expected, output))
         now.value = 1 - len(changes) / (compared or 1)
 
         sentences = (
@@ -65,6 +77,8 @@ class GoldenCheck(BaselineCheck[Golden, Answers]):
             sentences.append(f"{pluralize(new, 'output')} had nothing to be compared with.")
         evidence = self.unjudged(context, now, " ".join(sentences), has_limit=bool(compared))
         evidence.details["differences"] = changes[:_MAX_DIFFERENCES]
+        evidence.details["wrong"] = wrong[:_MAX_SHOWN]
+        evidence.limits = {"value": context.config.min_share} if compared else {}
         if new:
             evidence.metrics.pop("baseline", None)
             evidence.details["asks_for_baseline"] = not context.is_accepting
@@ -76,7 +90,7 @@ class GoldenCheck(BaselineCheck[Golden, Answers]):
         return _fail_if_silent(evidence, outputs, context.subject.task)
 
 
-class AccuracyCheck(BaselineCheck[Accuracy, Answers]):
+class AccuracyCheck(AnswerCheck[Accuracy]):
     """The accuracy check. Its baseline stores a string of 1s and 0s, one for each answer."""
 
     name, config_type, unit = "accuracy", Accuracy, "right"
@@ -98,9 +112,6 @@ class AccuracyCheck(BaselineCheck[Accuracy, Answers]):
         now = Measurement(work=workload, value=marks.count("1") / len(marks), outputs=[marks])
         return Answers(examples, outputs, now)
 
-    def as_baseline(self, measurement: Answers) -> Measurement:
-        return measurement.measurement
-
     def judge(self, context: CheckContext[Accuracy, Answers], measurement: Answers) -> Evidence:
         config, (examples, outputs, now) = context.config, measurement
         baseline, marks = matching_baseline(context, now.work), now.outputs[0]
@@ -109,6 +120,7 @@ class AccuracyCheck(BaselineCheck[Accuracy, Answers]):
         summary = f"Accuracy {percent}% ({marks.count('1')} of {len(marks)})"
         summary += f"; the minimum is {100 * minimum:.4g}%." if minimum > 0 else "."
         evidence = self.unjudged(context, now, summary, has_limit=bool(config.min))
+        evidence.limits = {"value": minimum} if minimum > 0 else {}
         if now.value < minimum - _ROUNDING:
             wrong = [index for index, mark in enumerate(marks) if mark == "0"]
             regressed = [n for n in wrong if baseline and baseline.outputs[0][n] == "1"]
@@ -116,6 +128,10 @@ class AccuracyCheck(BaselineCheck[Accuracy, Answers]):
                 f"At {examples[n].location}, the answer was {outputs[n]!r:.60} "
                 f"and the label is {examples[n].expected!r:.60}."
                 for n in (regressed or wrong)[:_MAX_DIFFERENCES]
+            ]
+            evidence.details["wrong"] = [
+                _wrong_answer(examples[n], examples[n].expected or "", outputs[n])
+                for n in (regressed or wrong)[:_MAX_SHOWN]
             ]
             evidence.verdict = Verdict.FAILED
             evidence.summary += f" {differences[0]}"
@@ -136,6 +152,17 @@ def _fail_if_silent(evidence: Evidence, outputs: list[str], task: Task) -> Evide
     if task in GENERATING and not any(output.strip() for output in outputs):
         evidence.verdict, evidence.summary = Verdict.FAILED, "Every reply is empty."
     return evidence
+
+
+def _wrong_answer(example: Example, expected: str, output: str) -> list[str]:
+    """Return the prompt, the reply and the note of a `SampleReply`."""
+    prompt = abbreviated(example.input)
+    texts = [
+        prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False),
+        output,
+        f"At {example.location}, the expected answer is: {expected}",
+    ]
+    return [text[:_SHOWN_CHARACTERS].encode(errors="replace").decode() for text in texts]
 
 
 def _describe_change(example: Example, expected: str, output: str) -> str:

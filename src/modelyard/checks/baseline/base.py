@@ -16,7 +16,7 @@ M = TypeVar("M")
 
 
 class BaselineCheck(Check[C, M], ABC):
-    """Its evidence has the metrics `value` and `baseline`, and these details:
+    """Its evidence has the metrics `value` and `baseline`, a limit on `value`, and these details:
 
     - `asks_for_baseline`: it has nothing to compare with, or is much better than its baseline;
     - `differences`: the outputs that are not as they should be.
@@ -31,6 +31,9 @@ class BaselineCheck(Check[C, M], ABC):
 
     def headline(self, evidence: Evidence) -> tuple[float | None, str]:
         return evidence.metrics.get("value"), self.unit
+
+    def headline_limit(self, evidence: Evidence) -> float | None:
+        return evidence.limits.get("value")
 
     def unjudged(
         self, context: CheckContext[C, M], now: Measurement, summary: str, *, has_limit: bool

@@ -32,11 +32,13 @@ class MemoryCheck(BaselineCheck[Memory, Measurement]):
         config, peak = context.config, measurement.value * 1e6
         summary = f"Peak memory {format_bytes(peak)}"
         evidence = self.unjudged(context, measurement, summary, has_limit=bool(config.max_gb))
+        limits = [config.max_gb * 1e9] if config.max_gb else []
         if baseline := matching_baseline(context, ""):
             before = baseline.value * 1e6
+            limits.append(before + max(config.tolerance * before, _NOISE_BYTES))
             evidence.summary += f", against {format_bytes(before)}"
             evidence.details["asks_for_baseline"] = peak < _MUCH_LESS * before - _NOISE_BYTES
-            if peak > before + max(config.tolerance * before, _NOISE_BYTES):
+            if peak > limits[-1]:
                 more = format_against_limit(100 * (peak / before - 1), 100 * config.tolerance, 2)
                 evidence.verdict = Verdict.FAILED
                 evidence.summary += f": {more}% more, and {config.tolerance:.0%} is allowed"
@@ -45,4 +47,5 @@ class MemoryCheck(BaselineCheck[Memory, Measurement]):
             evidence.verdict = Verdict.FAILED
             evidence.summary = f"Peak memory {gigabytes} GB, against a limit of {config.max_gb:g}"
         evidence.summary += "."
+        evidence.limits = {"value": min(limits) / 1e6} if limits else {}
         return evidence

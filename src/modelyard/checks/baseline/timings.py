@@ -106,6 +106,10 @@ class TimedCheck(BaselineCheck[C, Timings], ABC):
         if measurement.beside:
             evidence.metrics["baseline"] = measurement.beside.value
             self._warn_of_drift(context, measurement.beside, evidence)
+        limits = [limit] if limit else []
+        if baseline := evidence.metrics.get("baseline"):  # This is before any correction for noise.
+            limits.append(baseline * (1 + context.config.tolerance))
+        evidence.limits = {"value": self.display(min(limits))} if limits else {}
         evidence.metrics = {name: self.display(each) for name, each in evidence.metrics.items()}
         if change := _compare(context, measurement):
             self._judge_change(context, change, evidence)

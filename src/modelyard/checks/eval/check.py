@@ -21,7 +21,15 @@ from modelyard.checks.eval.scoring import (
     grade_responses,
     open_graders,
 )
-from modelyard.checks.presentation import Bar, BarChart, ReportRow, SampleReply, Samples, Table
+from modelyard.checks.presentation import (
+    Bar,
+    BarChart,
+    KeyMetric,
+    ReportRow,
+    SampleReply,
+    Samples,
+    Table,
+)
 from modelyard.core.digest import digest_of
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.settings import Settings
@@ -40,6 +48,10 @@ _CHARTED_SLICES = 12
 
 class Eval(Check[EvalCheck, EvalMeasurement]):
     name, config_type, limit_type = "eval", EvalCheck, EvalKeys
+    description = (
+        "The score on your own cases. Both releases answer the same cases, so the interval of the "
+        "paired difference is narrower than those of the two scores. A point is a percentage point."
+    )
     tasks = ALL_TASKS  # A task that no grader takes is refused, so it cannot evade a policy's eval.
 
     def tighten(self, config: EvalCheck, limit: EvalKeys) -> EvalCheck:
@@ -178,13 +190,24 @@ class Eval(Check[EvalCheck, EvalMeasurement]):
             )
 
         m, details = evidence.metrics, evidence.details
-        bars = [bar(details["release"], m, evidence.verdict)]
+        bars = [bar("All cases", m, evidence.verdict)]
         if (score := m.get("baseline_score")) is not None:
             interval = details["baseline_low"], details["baseline_high"]
-            bars.append(Bar(details["compared_with"], f"{score:.1%}", score, *interval, "quiet"))
+            label = f"All cases, on {details['compared_with']}"
+            bars.append(Bar(label, f"{score:.1%}", score, *interval, "quiet"))
         bars += [bar(tag, each) for tag, each in _worst_slices_first(evidence)[:_CHARTED_SLICES]]
         note = "Scores with 95% intervals." + (" Slices follow." if details["slices"] else "")
         yield BarChart("Eval", bars, evidence.limits.get("min_score"), note)
+
+    def key_metrics(self, evidence: Evidence) -> Iterator[KeyMetric]:
+        m = evidence.metrics
+        interval = m["score_low"], m["score_high"]
+        yield KeyMetric("Eval score", m["score"], "{:.1%}", "higher", interval)
+        for key in (key for key in _METRIC_NAMES if key in m):
+            yield KeyMetric(f"Eval {_METRIC_NAMES[key]}", m[key], "{:.3f}", "higher")
+
+    def describe_workload(self, evidence: Evidence) -> str:
+        return f"{pluralize(int(evidence.metrics['cases']), 'case')} of {evidence.details['file']}"
 
     def table(self, evidence: Evidence) -> Table | None:
         header = ["eval slice", "cases", "score"]
@@ -216,6 +239,9 @@ class Eval(Check[EvalCheck, EvalMeasurement]):
 
     def headline(self, evidence: Evidence) -> tuple[float | None, str]:
         return evidence.metrics.get("score"), "score"
+
+    def headline_limit(self, evidence: Evidence) -> float | None:
+        return evidence.limits.get("min_score")
 
 
 async def _load_cases(

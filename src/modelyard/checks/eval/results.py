@@ -18,6 +18,7 @@ from modelyard.schemas.evidence import Evidence, Verdict
 from modelyard.schemas.images import abbreviated
 
 RESULTS_CACHE = "EvalResults"
+_FAILURE_HINT = "The report lists the worst cases. Save them all with --cases FILE."
 _SHOWN_CASES, _SHOWN_CHARACTERS = 20, 2000
 
 
@@ -85,9 +86,7 @@ def to_evidence(result: EvalMeasurement, config: EvalCheck) -> Evidence:
     evidence = Evidence(
         verdict=Verdict.FAILED if failure else Verdict.PASSED if has_limit else Verdict.MEASURED,
         summary=failure or f"{summary}.",
-        hint="The report lists the worst cases, and --cases FILE saves them all."
-        if failure
-        else "",
+        hint=_FAILURE_HINT if failure else "",
         metrics=_metrics(overall) | _file_metrics(result),
         limits={name: value for name, value in limits.items() if value is not None},
         warnings=[*result.warnings, *_warnings(result, config)],
@@ -106,6 +105,20 @@ def to_evidence(result: EvalMeasurement, config: EvalCheck) -> Evidence:
         evidence.details["detectable_drop"] = test.detectable_drop(overall.cases)
         evidence.details["cases_needed"] = test.cases_to_detect(max_drop) if max_drop else None
     return evidence
+
+
+def shown_case(line: dict[str, Any]) -> dict[str, Any]:
+    """Return a line of the results as short texts and scores, for a person to read."""
+    prompt, expected = line["prompt"], line.get("expected")
+    if "choices" in line and isinstance(expected, int):
+        expected = line["choices"][expected]
+    texts: dict[str, Any] = {
+        "prompt": prompt if isinstance(prompt, str) else prompt[-1].get("content"),
+        "expected": expected[0] if isinstance(expected, list) and len(expected) == 1 else expected,
+        **{key: line[key] for key in ("reply", "baseline_reply") if key in line},
+    }
+    numbers = {k: line[k] for k in ("line", "id", "score", "baseline_score") if k in line}
+    return numbers | {key: str(text)[:_SHOWN_CHARACTERS] for key, text in texts.items()}
 
 
 def _metrics(summary: Summary) -> dict[str, float]:
@@ -161,19 +174,5 @@ def _worst(lines: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     def loss(line: dict[str, Any]) -> float:
         return float(line.get("baseline_score", 1) - line["score"])
 
-    def shorten(line: dict[str, Any]) -> dict[str, Any]:
-        prompt, expected = line["prompt"], line.get("expected")
-        if "choices" in line and isinstance(expected, int):
-            expected = line["choices"][expected]
-        texts: dict[str, Any] = {
-            "prompt": prompt if isinstance(prompt, str) else prompt[-1].get("content"),
-            "expected": expected[0]
-            if isinstance(expected, list) and len(expected) == 1
-            else expected,
-            **{key: line[key] for key in ("reply", "baseline_reply") if key in line},
-        }
-        numbers = {k: line[k] for k in ("line", "id", "score", "baseline_score") if k in line}
-        return numbers | {key: str(text)[:_SHOWN_CHARACTERS] for key, text in texts.items()}
-
     worst = sorted((line for line in lines if loss(line) > 0), key=loss, reverse=True)
-    return list(map(shorten, worst[:_SHOWN_CASES]))
+    return list(map(shown_case, worst[:_SHOWN_CASES]))

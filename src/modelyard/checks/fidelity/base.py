@@ -18,6 +18,11 @@ ORIGINAL_HINT = "Name its source checkpoint with --original."
 
 class BaseFidelity(Check[FidelityCheck, M], ABC):
     name, config_type, limit_type = "fidelity", FidelityCheck, FidelityLimit
+    description = (
+        "How closely the served model matches its source checkpoint. It says nothing about whether "
+        "that checkpoint is good. KL is the KL divergence per token, where 0 is identical. For an "
+        "encoder, PCC is the Pearson correlation of the two models' outputs, where 1 is identical."
+    )
     # Part of the cache key. Raise it when the same model would be measured differently.
     method_version: ClassVar[int] = 1
 

@@ -16,7 +16,7 @@ from modelyard.checks.fidelity import sampling, tokenization
 from modelyard.checks.fidelity.base import ORIGINAL_HINT, BaseFidelity
 from modelyard.checks.fidelity.divergence import Estimate, divergence, per_token
 from modelyard.checks.fidelity.sampling import Draw
-from modelyard.checks.presentation import Bar, BarChart, ReportRow, tone_against
+from modelyard.checks.presentation import Bar, BarChart, KeyMetric, ReportRow, tone_against
 from modelyard.checks.prompts import as_prompt, short_prompts
 from modelyard.checks.subject import Subject
 from modelyard.checks.workloads import gather_or_cancel
@@ -41,8 +41,7 @@ _MIN_SCORED_TOKENS = 16  # On short prompts. Engines give none for half of a cha
 _SEGMENT_TOKENS = {"short": sampling.SHORT_REPLY, "long": 20}
 
 Scorer = Callable[[ScoringRequest, Progress], Awaitable[ScoringResult]]
-# Returns the tokenization problems and the warnings that it finds.
-TokenCheck = Callable[[ScoringResult], Awaitable[tuple[list[str], list[str]]]]
+TokenCheck = Callable[[ScoringResult], Awaitable[tokenization.TokenFindings]]
 
 
 class Segment(BaseModel):
@@ -72,6 +71,7 @@ class KlMeasurement(BaseModel):
     long_prompt_tokens: int = 0
     problems: list[str] = []  # Differences in tokenization, each of which fails the check.
     warnings: list[str] = []
+    notes: list[str] = []
     has_nan: bool = False  # Whether a logprob was NaN, which ends the measurement.
 
     def tokens_needed(self, max_kl: float) -> dict[str, int]:
@@ -169,8 +169,19 @@ class KlFidelity(BaseFidelity[KlMeasurement]):
         note = "KL divergence from the source checkpoint, with 95% intervals."
         yield BarChart("Fidelity", bars, limit, note)
 
+    def key_metrics(self, evidence: Evidence) -> Iterator[KeyMetric]:
+        m = evidence.metrics
+        for label, key in (("KL from its source", "kl"), ("KL on long prompts", "long_kl")):
+            yield KeyMetric(label, m[key], "{:.2g}", "lower", (m[f"{key}_low"], m[f"{key}_high"]))
+
+    def describe_workload(self, evidence: Evidence) -> str:
+        return f"long prompts of {evidence.metrics['long_prompt_tokens']:,.0f} tokens"
+
     def headline(self, evidence: Evidence) -> tuple[float | None, str]:
         return evidence.metrics.get("kl"), "KL"
+
+    def headline_limit(self, evidence: Evidence) -> float | None:
+        return evidence.limits.get("max_kl")
 
     async def _template_problems(self, subject: Subject, template: str) -> list[str]:
         original, key, result = await subject.original(), "", None
@@ -249,7 +260,7 @@ async def measure_kl(
             message = f"The engine gave {'too few' if short_tokens else 'no'} log probabilities."
             raise ModelyardError(Code.ENGINE_FAILED, message, "Use a newer llama.cpp.")
         if is_first_round and check_tokens:
-            result.problems, token_warnings = await check_tokens(scores)
+            result.problems, token_warnings, result.notes = await check_tokens(scores)
             result.warnings = prompt_warnings + token_warnings
     return result
 
@@ -324,7 +335,7 @@ def judge_kl(measurement: KlMeasurement, max_kl: float) -> Evidence:
         hint = "The adapter is not in these weights. Release the adapter's own folder."
     elif kl.mean > max_kl:
         summary = f"KL {format_against_limit(kl.mean, max_kl, 2)} from the original {over}"
-        hint = "Use more bits (--quant q8_0 or bf16), or accept the loss with --max-kl."
+        hint = "Use more bits, with --quant q8_0 or bf16. Or accept the loss with --max-kl."
     elif long_kl.mean > max_kl:
         summary = f"KL {format_against_limit(long_kl.mean, max_kl, 2)} on long prompts {over}"
         hint = "Use more bits. If that does not help, check the RoPE and sliding window settings."
@@ -338,6 +349,7 @@ def judge_kl(measurement: KlMeasurement, max_kl: float) -> Evidence:
         metrics=metrics,
         limits={"max_kl": max_kl},
         warnings=warnings,
+        notes=measurement.notes,
         details={"token_problems": problems} if problems else {},
     )
 

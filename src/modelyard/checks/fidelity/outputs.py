@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from modelyard.checks.base import CheckContext
 from modelyard.checks.fidelity.base import BaseFidelity
 from modelyard.checks.fidelity.tokenization import TEXTS
-from modelyard.checks.presentation import Bar, BarChart, ReportRow, tone_against
+from modelyard.checks.presentation import Bar, BarChart, KeyMetric, ReportRow, tone_against
 from modelyard.checks.prompts import OPENINGS, ledger
 from modelyard.core.digest import digest_of
 from modelyard.core.text import format_against_limit
@@ -100,8 +100,21 @@ class OutputFidelity(BaseFidelity[OutputComparison]):
         bars = [bar("From the original", "max_error"), bar("In a batch", "batch_error")]
         yield BarChart("Fidelity", bars, 1, "The largest error, as a share of its limit.")
 
+    def key_metrics(self, evidence: Evidence) -> Iterator[KeyMetric]:
+        m = evidence.metrics
+        yield KeyMetric("PCC with its source", m["pcc"], "{:.6g}", "higher")
+        yield KeyMetric("Largest error", m["max_error"], "{:.2g}", "lower")
+        if "agreement" in m:
+            yield KeyMetric("Same label as its source", m["agreement"], "{:.1%}", "higher")
+
+    def describe_workload(self, evidence: Evidence) -> str:
+        return f"{evidence.metrics['texts']:.0f} {self.inputs_noun}"
+
     def headline(self, evidence: Evidence) -> tuple[float | None, str]:
         return evidence.metrics.get("pcc"), "PCC"
+
+    def headline_limit(self, evidence: Evidence) -> float | None:
+        return evidence.limits.get("min_pcc")
 
 
 def reference_job(
@@ -196,7 +209,7 @@ def conclude(comparison: OutputComparison, check: FidelityCheck) -> Evidence:
         "batch_error": _MAX_BATCH_ERROR * comparison.largest,
     }
     verdict = Verdict.FAILED
-    hint = "Use --quant f32, or accept the loss with checks.fidelity.min_pcc and max_error."
+    hint = "Use --quant f32. Or accept the loss with checks.fidelity.min_pcc and max_error."
     if comparison.batch_error > limits["batch_error"]:
         summary = f"An output changes by {comparison.batch_error:.2g} in a batch"
         hint = "Use --quant f32. If you did, the model does not mask its padding."

@@ -1,7 +1,9 @@
 """Verifies that prompts get the source checkpoint's token ids, and that end tokens stop replies."""
 
 import asyncio
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
@@ -35,6 +37,12 @@ class TemplateProblems(BaseModel):
     found: list[str]
 
 
+class TokenFindings(NamedTuple):
+    problems: list[str]  # Each fails the check.
+    warnings: list[str]
+    notes: list[str]
+
+
 def chat_problems(prompter: Prompter, reference: ScoringResult) -> list[str]:
     found = []
     for chat, expected in zip(CHATS, reference.chat_ids, strict=False):
@@ -48,11 +56,17 @@ def chat_problems(prompter: Prompter, reference: ScoringResult) -> list[str]:
     return found
 
 
-async def compare(
-    endpoint: EngineEndpoint, reference: ScoringResult
-) -> tuple[list[str], list[str]]:
-    """Return the problems, which fail the check, and the warnings, which do not."""
-    return await _problems(endpoint, reference), await _warnings(endpoint, reference)
+async def compare(endpoint: EngineEndpoint, reference: ScoringResult) -> TokenFindings:
+    problems, warnings = await _problems(endpoint, reference), []
+    others: dict[str, Sequence[list[int] | None]] = {
+        "The tokenizer class in transformers": reference.class_ids
+    }
+    try:
+        async with endpoint.pool().replica() as replica:
+            others["The GGUF file's own tokenizer"] = [await replica.tokenize(t) for t in TEXTS]
+    except ModelyardError as error:
+        warnings.append(f"The GGUF file's own tokenizer does not work. {error.message}")
+    return TokenFindings(problems, warnings, list(_other_tokenizers(others, reference)))
 
 
 async def _problems(endpoint: EngineEndpoint, reference: ScoringResult) -> list[str]:
@@ -68,25 +82,16 @@ async def _problems(endpoint: EngineEndpoint, reference: ScoringResult) -> list[
     return found
 
 
-async def _warnings(endpoint: EngineEndpoint, reference: ScoringResult) -> list[str]:
-    """Compare with other tokenizers. A difference matters only if the files are used elsewhere."""
-    others: dict[str, list[list[int] | None]] = {
-        "The tokenizer class in transformers": [*reference.class_ids]
-    }
-    found = []
-    try:
-        async with endpoint.pool().replica() as replica:
-            others["The GGUF file's own tokenizer"] = [await replica.tokenize(t) for t in TEXTS]
-    except ModelyardError as error:
-        found.append(f"The GGUF file's own tokenizer does not work. {error.message}")
+def _other_tokenizers(
+    others: dict[str, Sequence[list[int] | None]], reference: ScoringResult
+) -> Iterator[str]:
     for name, ids in others.items():
         pairs = zip(TEXTS, ids, reference.text_ids, strict=False)
         if differing := [text for text, got, own in pairs if got not in (None, own)]:
-            found.append(
+            yield (
                 f"{name} tokenizes {differing[0]!r:.30} differently from tokenizer.json, "
-                "which Modelyard uses."
+                "which Modelyard uses. That matters only if you use the files elsewhere."
             )
-    return found
 
 
 def _difference(served: list[int] | None, expected: list[int] | None) -> str:

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from modelyard.checks.base import Check, CheckContext, require_policy
 from modelyard.checks.catalog import ServedModel
-from modelyard.checks.presentation import ReportRow, SampleReply, Samples
+from modelyard.checks.presentation import KeyMetric, ReportRow, SampleReply, Samples
 from modelyard.core.digest import digest_of
 from modelyard.schemas.checks import SanityCheck
 from modelyard.schemas.evidence import Evidence, Verdict
@@ -18,9 +18,9 @@ from modelyard.schemas.policy import SanityLimit
 METHOD_VERSION = 2
 _MAX_PLAUSIBLE_DROP = 0.1  # An eval whose interval allows more is too small to waive sanity.
 _HINT = (
-    "`modelyard show` has the outputs side by side. If the change is intended, as in a narrow "
-    "fine-tune, give it an eval of its own task with --eval FILE, or release it under a new name, "
-    "or set checks.sanity.enabled=false."
+    "The report has the outputs side by side. If the change is intended, as in a narrow fine-tune, "
+    "give it an eval of its own task with --eval FILE, or release it under a new name. "
+    "Or set checks.sanity.enabled=false."
 )
 
 P = TypeVar("P", bound=BaseModel)  # What one model gave for the built-in inputs.
@@ -45,6 +45,11 @@ class Findings(NamedTuple):
 
 class BaseSanity(Check[SanityCheck, Probed[P]]):
     name, config_type, limit_type = "sanity", SanityCheck, SanityLimit
+    description = (
+        "Built-in inputs that catch a collapse which the live release does not share, such as "
+        "empty replies, loops or constant outputs. Log loss is how surprised the model is by "
+        "ordinary replies. It catches a ruined model, not a slightly worse one."
+    )
     in_suites = False
     probe_type: ClassVar[tuple[str, type[Any]]]  # The name and model that probes are cached under.
 
@@ -121,6 +126,10 @@ class BaseSanity(Check[SanityCheck, Probed[P]]):
 
     def rows(self, evidence: Evidence) -> Iterator[ReportRow]:
         yield from map(ReportRow, evidence.details["rows"])
+
+    def key_metrics(self, evidence: Evidence) -> Iterator[KeyMetric]:
+        if "log_loss" in (m := evidence.metrics):
+            yield KeyMetric("Log loss, in bits per byte", m["log_loss"], "{:.2f}", "lower")
 
     def samples(self, evidence: Evidence) -> Samples:
         details = evidence.details

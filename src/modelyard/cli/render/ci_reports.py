@@ -61,7 +61,7 @@ def _markdown(outcomes: Sequence[Outcome]) -> str:
                 "",
                 *markdown_table(("Prompt", "", name or "Reply", other), cells),
             ]
-        lines += [f"- {escape_markdown(line)}" for line in (*report.warnings(), *report.skipped())]
+        lines += [f"- {escape_markdown(line)}" for line in (*report.warnings(), *report.notes())]
         lines.append("")
     return "\n".join(lines)
 

@@ -47,8 +47,9 @@ def print_record(release: Release) -> None:
     """Print the report, then the checks' details, the stages and the history."""
     print_report(release, with_details=True)
     say()
+    status_of = ReleaseReport(release).status_of
     print_rows(
-        (s.name, styled(s.status), "" if s.seconds is None else f"{s.seconds:.1f} s", s.detail)
+        (s.name, styled(status_of(s)), "" if s.seconds is None else f"{s.seconds:.1f} s", s.detail)
         for s in release.stages
     )
     say()
@@ -93,10 +94,10 @@ def _print_samples(all_samples: list[Samples]) -> None:
 
 
 def print_caveats(report: EvidenceReport) -> None:
-    skipped, warnings = report.skipped(), report.warnings()
-    if skipped or warnings:
+    notes, warnings = report.notes(), report.warnings()
+    if notes or warnings:
         say()
-    for line in skipped:
+    for line in notes:
         say(line)
     for warning in warnings:
         out.print(Text.assemble(styled("warning"), f": {plain(warning)}"))

@@ -68,6 +68,7 @@ def print_workers(workers: Iterable[Worker]) -> None:
     rows = (
         (
             f"{worker.key} on {worker.name}",
+            worker.state or "",
             f"{worker.credit:,.2f}",
             "paused" if worker.paused_until else "proven" if worker.is_proven else "new",
             ", ".join(
@@ -77,4 +78,4 @@ def print_workers(workers: Iterable[Worker]) -> None:
         )
         for worker in workers
     )
-    print_rows(rows, ("worker", "credit", "trust", "attempts", "last seen"))
+    print_rows(rows, ("worker", "state", "credit", "trust", "attempts", "last seen"))

@@ -7,6 +7,7 @@ from pathlib import Path
 from modelyard.client.datasets.layouts import PROMPT_HINT, find_prompt
 from modelyard.client.datasets.records import is_table, read_records
 from modelyard.client.datasets.rows import DatasetRow
+from modelyard.client.datasets.uploaded import upload_notices
 from modelyard.core.record_files import BadLine
 from modelyard.core.text import pluralize
 
@@ -47,7 +48,9 @@ def read_dataset(file: Path, *, skip_empty: bool = True) -> Iterator[DatasetRow]
     if empty_lines:
         count = pluralize(len(empty_lines), "row")
         sentences.append(f"No prompt in {count}. The first is on line {empty_lines[0]}.")
-    if sentences:
+    if (notices := upload_notices.get()) is not None:
+        notices += sentences
+    elif sentences:
         # A suite's report quotes the lines of a case's log that have the word "warning".
         logger.warning("Warning: %s: %s", file.name, " ".join(sentences))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from modelyard.client.datasets.columns import IMAGE_COLUMNS, PROMPT_COLUMNS
 from modelyard.client.datasets.rows import DatasetRow
+from modelyard.client.datasets.uploaded import upload_notices
 from modelyard.schemas.images import (
     MAX_IMAGE_BYTES,
     BadImageError,
@@ -29,6 +30,10 @@ def read_image(source: str, folder: Path) -> str:
     if source.startswith("data:"):
         return to_data_url(from_data_url(source))
     refuse_remote_url(source)
+    if upload_notices.get() is not None:
+        raise BadImageError(
+            "was not uploaded", "Give it as a `data:` URL, or use the command line."
+        )
     try:
         if not (file := folder / Path(source).expanduser()).is_file():
             raise BadImageError("is not a file", f"A relative path starts at {folder.absolute()}.")

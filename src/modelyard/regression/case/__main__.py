@@ -26,7 +26,7 @@ from modelyard.regression.scheduler_link import SchedulerLink
 from modelyard.regression.subject import StandaloneSubject, with_api_key
 from modelyard.regression.supervision import PAUSED, STEP
 from modelyard.schemas.evidence import Verdict
-from modelyard.schemas.regression import CaseResult, CheckResult
+from modelyard.schemas.regression import CaseResult, CheckResult, FailingPrompt
 from modelyard.storage.artifacts import ArtifactStore
 from modelyard.storage.stores import store_of
 
@@ -134,8 +134,18 @@ def _as_check_result(outcome: CheckOutcome) -> CheckResult:
         summary=evidence.summary,
         value=value,
         unit=unit,
+        limit=check.headline_limit(evidence),
         warnings=evidence.warnings,
     )
+    if (
+        evidence.verdict is Verdict.FAILED
+        and evidence.metrics
+        and (shown := check.samples(evidence))
+    ):
+        result.failing_prompts = [
+            FailingPrompt(prompt=each.prompt, reply=each.reply, note=each.note)
+            for each in shown.replies
+        ]
     if isinstance(check, BaselineCheck) and measurement is not None:
         result.measurement = check.as_baseline(measurement)
         result.baseline = evidence.metrics.get("baseline")

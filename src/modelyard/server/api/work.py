@@ -5,7 +5,7 @@ import asyncio
 from fastapi import Request
 from fastapi.responses import FileResponse
 
-from modelyard.batches import dispatch, files, records
+from modelyard.batches import dispatch, files, records, roster
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.lanes import run_in_lane
 from modelyard.core.validation import parse_json
@@ -19,7 +19,7 @@ from modelyard.schemas.workers import (
 )
 from modelyard.server.api.routing import management_router
 from modelyard.server.gateway.admission import takes
-from modelyard.server.parameters import Anyone, Limit, Number, Server
+from modelyard.server.parameters import Admin, Anyone, Limit, Number, Server
 from modelyard.storage.tables.batches import BatchRow
 
 router = management_router()
@@ -74,7 +74,13 @@ async def receive_report(
 
 @router.get("/workers")
 async def list_workers(services: Server) -> list[Worker]:
-    return await services.database.read(records.workers)
+    return await services.database.read(roster.list_workers)
+
+
+@router.delete("/workers/{id}")
+async def remove_worker(id: Number, services: Server, _: Admin) -> Worker:
+    """Take an offline or revoked worker off the list, until it asks for work again."""
+    return await services.database.write(lambda session: roster.remove_worker(session, id))
 
 
 @router.get("/batches/{id}/units")

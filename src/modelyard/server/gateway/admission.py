@@ -40,6 +40,8 @@ def admit_to(request: Request, release: str) -> None:
     services, record = services_of(request), request.scope["record"]
     record.release = release
     services.quotas.admit(request.user)
+    model = release.partition(":")[0]
+    record.on_exit.callback(lambda: services.traffic.recent.add(model, failed=record.failed))
     if not request.user.is_ephemeral:  # a flow's calls belong to the request that it serves
         record.on_exit.enter_context(services.traffic.request())
 

@@ -6,6 +6,8 @@ from urllib.parse import quote
 from fastapi import APIRouter, Request, Response
 
 from modelyard.pipeline import records
+from modelyard.pipeline.services import Services
+from modelyard.schemas.keys import Caller
 from modelyard.schemas.tasks import ROUTES
 from modelyard.server.api.arena import show_board
 from modelyard.server.parameters import Anyone, Server
@@ -34,12 +36,8 @@ async def show_playground(
 async def show_vote(
     request: Request, services: Server, caller: Anyone, model: str = ""
 ) -> Response:
-    routes = (await services.router.routes(caller)).values()
-    chat_releases = {
-        route.release: route.model for route in routes if route.cleared and route.task == "chat"
-    }
-    models = sorted(name for name, count in Counter(chat_releases.values()).items() if count > 1)
-    return page(request.scope, "vote", models=models, chosen=model)
+    models = await _models_with_battles(services, caller)
+    return page(request.scope, "vote", models=models, chosen=model or next(iter(models), ""))
 
 
 @router.get("/arena")
@@ -57,7 +55,9 @@ async def choose_leaderboard(
 
 
 @router.get("/arena/{model}")
-async def show_leaderboard(model: str, request: Request, services: Server) -> Response:
+async def show_leaderboard(
+    model: str, request: Request, services: Server, caller: Anyone
+) -> Response:
     board = await show_board(model, services)
     names = sorted(
         {model, *await services.database.read(lambda s: records.model_names(s, _MAX_MODEL_CHOICES))}
@@ -65,4 +65,14 @@ async def show_leaderboard(model: str, request: Request, services: Server) -> Re
     ratings = [entry.rating for entry in board.entries if entry.rating]
     axis = charts.axis((end for r in ratings for end in (r.low, r.high)), from_zero=False)
     groups = max((rating.group for rating in ratings), default=0)
-    return page(request.scope, "board", board=board, names=names, axis=axis, groups=groups)
+    can_vote = model in await _models_with_battles(services, caller)
+    values = {"names": names, "axis": axis, "groups": groups, "can_vote": can_vote}
+    return page(request.scope, "board", board=board, **values)
+
+
+async def _models_with_battles(services: Services, caller: Caller) -> list[str]:
+    routes = (await services.router.routes(caller)).values()
+    chat_releases = {
+        route.release: route.model for route in routes if route.cleared and route.task == "chat"
+    }
+    return sorted(name for name, count in Counter(chat_releases.values()).items() if count > 1)

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from modelyard.checks.presentation import Bar as Bar
-from modelyard.checks.presentation import BarChart, LineChart
-from modelyard.checks.presentation import Line as Line
+from modelyard.checks.presentation import Bar, BarChart, Line, LineChart
 
 
 class Axis(NamedTuple):
@@ -27,9 +26,18 @@ class Axis(NamedTuple):
 class Bars(NamedTuple):
     title: str
     bars: list[Bar]
+    legend: dict[str, str]  # The CSS class of each release, in a chart of two.
     axis: Axis
     limit: float | None
     note: str
+
+
+class Mark(NamedTuple):
+    """One run in a trend."""
+
+    at: datetime
+    link: str
+    failed: bool
 
 
 class Lines(NamedTuple):
@@ -37,9 +45,12 @@ class Lines(NamedTuple):
     labels: list[str]
     positions: list[str]
     lines: Sequence[Line]
+    legend: dict[str, str]  # The CSS classes of each line.
     axis: Axis
     limit: float | None
     note: str
+    marks: Sequence[Mark] = ()
+    time_format: str = ""  # How live.js rewrites the marks' labels in local time.
 
 
 def axis(values: Iterable[float | None], *, from_zero: bool = True) -> Axis:
@@ -57,7 +68,7 @@ def axis(values: Iterable[float | None], *, from_zero: bool = True) -> Axis:
 
 def bars(title: str, rows: list[Bar], limit: float | None = None, note: str = "") -> Bars:
     values = [limit, *(value for row in rows for value in (row.value, row.high))]
-    return Bars(title, rows, axis(values), limit, note)
+    return Bars(title, rows, _release_styles(row.series for row in rows), axis(values), limit, note)
 
 
 def lines(
@@ -71,7 +82,14 @@ def lines(
     label_step = math.ceil(len(labels) * max(map(len, labels)) / 30)
     shown = [label if n % label_step == 0 else "" for n, label in enumerate(labels)]
     values = [limit, *(value for line in series for value in line.values)]
-    return Lines(title, shown, positions, series, axis(values), limit, note)
+    return Lines(title, shown, positions, series, _line_styles(series), axis(values), limit, note)
+
+
+def trend(title: str, marks: list[Mark], series: Sequence[Line], note: str) -> Lines:
+    is_one_day = marks[-1].at - marks[0].at < timedelta(days=1)
+    labels = [mark.at.strftime("%H:%M UTC" if is_one_day else "%b %d UTC") for mark in marks]
+    chart = lines(title, labels, series, note=note)
+    return chart._replace(marks=marks, time_format="clock" if is_one_day else "day")
 
 
 def layout(chart: BarChart | LineChart) -> Bars | Lines:
@@ -81,3 +99,19 @@ def layout(chart: BarChart | LineChart) -> Bars | Lines:
 
 def format_number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _release_styles(names: Iterable[str]) -> dict[str, str]:
+    return dict(zip(filter(None, dict.fromkeys(names)), ("second", "first"), strict=False))
+
+
+def _line_styles(series: Sequence[Line]) -> dict[str, str]:
+    """In a chart of two releases each has a colour, and its second line is dashed."""
+    colours, styles = _release_styles(line.series for line in series), dict[str, str]()
+    for line in series:
+        if colour := colours.get(line.series):
+            styles[line.name] = f"{colour} dashed" if colour in styles.values() else colour
+        else:
+            colour = "second" if styles else "first"
+            styles[line.name] = "limit" if line.name == "limit" else colour
+    return styles

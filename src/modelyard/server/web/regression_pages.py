@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from sqlalchemy.orm import Session
 
+from modelyard.checks.presentation import Line
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.regression import history, reports, schedules
+from modelyard.schemas.evidence import Verdict
 from modelyard.schemas.regression import CheckResult, Run, most_severe_first
-from modelyard.server.api.regression import run_now
 from modelyard.server.parameters import Admin, Number, Server
 from modelyard.server.web import charts
 from modelyard.server.web.rendering import page, redirect
@@ -16,14 +19,23 @@ from modelyard.server.web.rendering import page, redirect
 router = APIRouter(prefix="/ui/suites")
 
 _PAGE_SIZE = 60
+_SHARES = {"golden": "The share of unchanged outputs", "accuracy": "The share of right answers"}
+_HELPERS = {
+    "most_severe_first": most_severe_first,
+    "notes_of": reports.notes,
+    "further_differences": reports.further_differences,
+}
 
 
 @router.get("")
 async def list_suites(request: Request, services: Server) -> Response:
-    runs = {run.suite: run for run in await services.database.read(history.deciding_runs)}
-    scheduled = {each.name: each for each in await services.database.read(schedules.list_schedules)}
+    def read(session: Session) -> dict[str, Any]:
+        runs = {run.suite: run for run in history.deciding_runs(session)}
+        return {"runs": runs, **_schedules(session)}
+
+    values = await services.database.read(read)
     return page(
-        request.scope, "suites", names=sorted(runs | scheduled), runs=runs, schedules=scheduled
+        request.scope, "suites", names=sorted(values["runs"] | values["schedules"]), **values
     )
 
 
@@ -31,41 +43,47 @@ async def list_suites(request: Request, services: Server) -> Response:
 async def show_suite(
     name: str, request: Request, services: Server, after: Number | None = None
 ) -> Response:
-    if not (
-        runs := await services.database.read(
-            lambda s: history.list_runs(s, name, after, _PAGE_SIZE)
-        )
-    ):
-        raise ModelyardError(
-            Code.NOT_FOUND, "That suite has no runs.", "Run it with `modelyard regress`."
-        )
-    return page(
-        request.scope,
-        "suite",
-        runs=runs,
-        status=await services.database.read(lambda s: history.deciding_run(s, name)),
-        trends=list(_trend_charts(runs[::-1])),
-        more=len(runs) == _PAGE_SIZE,
-    )
+    def read(session: Session) -> dict[str, Any]:
+        values, runs = _schedules(session), history.list_runs(session, name, after, _PAGE_SIZE + 1)
+        has_run = bool(runs or history.list_runs(session, name, None, 1))
+        if not (has_run or name in values["schedules"]):
+            message = f"There is no suite named {name:.100}."
+            raise ModelyardError(Code.NOT_FOUND, message, "Run one with `modelyard regress`.")
+        return values | {
+            "status": history.deciding_run(session, name) if has_run else None,
+            "runs": runs[:_PAGE_SIZE],
+            "more": len(runs) > _PAGE_SIZE,
+            "trends": list(_trend_charts(runs[:_PAGE_SIZE][::-1])),
+        }
+
+    values = await services.database.read(read)
+    return page(request.scope, "suite", name=name, is_older=bool(after), **values, **_HELPERS)
 
 
 @router.post("/{name}/run")
-async def run_suite(name: str, services: Server, caller: Admin) -> Response:
-    await run_now(name, services, caller)
-    return redirect("/ui/suites")
+async def run_suite(name: str, services: Server, _: Admin) -> Response:
+    """Do nothing if it is already queued or running, so that a second click is harmless."""
+
+    def queue(session: Session) -> None:
+        if name not in schedules.states(session):
+            schedules.run_now(session, name)
+
+    await services.database.write(queue)
+    return redirect(f"/ui/suites/{name}")
 
 
 @router.get("/{name}/runs/{id}")
-async def show_run(id: Number, request: Request, services: Server) -> Response:
+async def show_run(name: str, id: Number, request: Request, services: Server) -> Response:
     run = await services.database.read(lambda session: history.find(session, id))
-    return page(
-        request.scope,
-        "run",
-        run=run,
-        cases=most_severe_first(run.cases),
-        notes=reports.notes(run),
-        further_differences=reports.further_differences,
-    )
+    if run.suite != name:
+        message = f"The suite {name:.100} has no run {id}."
+        raise ModelyardError(Code.NOT_FOUND, message, "The suite's page lists its runs.")
+    return page(request.scope, "run", run=run, **_HELPERS)
+
+
+def _schedules(session: Session) -> dict[str, Any]:
+    scheduled = {each.name: each for each in schedules.list_schedules(session)}
+    return {"schedules": scheduled, "states": schedules.states(session)}
 
 
 def _trend_charts(runs: list[Run]) -> Iterator[charts.Lines]:
@@ -76,12 +94,19 @@ def _trend_charts(runs: list[Run]) -> Iterator[charts.Lines]:
             for check in (check for check in case.checks if check.value is not None):
                 series[case.name, check.name, run.hardware].append((run, check))
     for (case_name, check_name, hardware), points in sorted(series.items()):
-        lines = [charts.Line("measured", [check.value for _, check in points])]
-        if any(baselines := [check.baseline for _, check in points]):
-            lines.append(charts.Line("baseline", baselines))
-        is_one_day = points[0][0].started_at.date() == points[-1][0].started_at.date()
-        times = [run.started_at.strftime("%H:%M" if is_one_day else "%m-%d") for run, _ in points]
-        unit = points[-1][1].unit
-        label = f"the share that is {unit}" if check_name in ("golden", "accuracy") else unit
-        note = f"{label}, on {hardware}; times in UTC"
-        yield charts.lines(f"{case_name}: {check_name}", times, lines, note=note)
+        lines = [
+            Line(label, values)
+            for label, key in (("measured", "value"), ("baseline", "baseline"), ("limit", "limit"))
+            if (values := [getattr(check, key) for _, check in points]).count(None) < len(values)
+        ]
+        marks = [
+            charts.Mark(
+                run.started_at,
+                f"/ui/suites/{run.suite}/runs/{run.id}",
+                check.verdict in (Verdict.FAILED, Verdict.ERROR),
+            )
+            for run, check in points
+        ]
+        measure = _SHARES.get(check_name) or f"In {points[-1][1].unit}"
+        note = f"{measure}, on {hardware}. Each point links to its run."
+        yield charts.trend(f"{case_name}: {check_name}", marks, lines, note)

@@ -16,9 +16,10 @@ from modelyard.checks.report import ReleaseReport
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.text import format_bytes, pluralize
 from modelyard.core.validation import dotted
+from modelyard.schemas.engine_benchmark import engine_label
 from modelyard.schemas.release import Release
 from modelyard.schemas.spec import Spec, describe_variation
-from modelyard.server.web import charts, specs
+from modelyard.server.web import advice, charts, specs, words
 
 STATIC = Path(__file__).with_name("static")
 _HEADERS = {
@@ -39,13 +40,21 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals |= {"report_of": ReleaseReport, "charts": charts, "specs": specs}
+    templates.globals |= {
+        "report_of": ReleaseReport,
+        "engine_label": engine_label,
+        "charts": charts,
+        "specs": specs,
+        "words": words,
+        "advice": advice,
+    }
     templates.filters |= {
         "size": format_bytes,
         "layout": charts.layout,
         "dotted": dotted,
         "with_code": _with_code,
         "from_epoch": lambda seconds: datetime.fromtimestamp(seconds, UTC),
+        "percent": lambda share: 100 * share,
         "pluralize": pluralize,
         "format_number": charts.format_number,
         "variation": lambda release: describe_variation(Spec.model_validate(release.spec)),
@@ -55,7 +64,7 @@ def _templates() -> Environment:
 
 def _with_code(text: str) -> Markup:
     """Escape a message, and turn its backtick-quoted spans into code elements."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def page(scope: Scope, name: str, status: int = 200, /, **values: Any) -> HTMLResponse:
@@ -73,7 +82,7 @@ def error_page(error: ModelyardError, scope: Scope, status: int) -> Response:
         query = scope["query_string"].decode("latin-1")
         url = f"{scope['path']}?{query}" if query else scope["path"]
         return redirect(f"/ui/sign-in?next={quote(url if scope['method'] == 'GET' else '/')}")
-    return page(scope, "error", status, error=error)
+    return page(scope, "error", status, error=advice.adapt(error, scope.get("user")))
 
 
 def report_html(release: Release) -> str:

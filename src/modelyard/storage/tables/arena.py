@@ -95,6 +95,7 @@ class FeedbackRow(Row):
     at: Mapped[datetime] = mapped_column(default=now)
     by: Mapped[str] = mapped_column("actor")
     value: Mapped[float | None]
+    is_boolean: Mapped[bool | None]  # Version 0.1.0 did not record this.
     text: Mapped[str | None]
 
 

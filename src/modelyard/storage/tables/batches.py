@@ -44,7 +44,9 @@ class BatchRow(Row):
     error_file: Mapped[str | None]
     total: Mapped[int] = mapped_column(default=0)
     completed: Mapped[int] = mapped_column(default=0)
-    failed: Mapped[int] = mapped_column(default=0)
+    failed: Mapped[int] = mapped_column(default=0)  # Once it has ended, this includes `not_run`.
+    not_run: Mapped[int | None]  # Set when it ends. Version 0.1.0 did not count them.
+    first_error: Mapped[str | None]  # The message of the first request that failed.
     input_tokens: Mapped[int] = mapped_column(default=0)
     output_tokens: Mapped[int] = mapped_column(default=0)
     purge_at: Mapped[datetime | None]  # When to delete its requests, after writing its files.
@@ -99,6 +101,7 @@ class WorkerRow(Row):
     errors: Mapped[int]  # Consecutive errors.
     streak: Mapped[int]  # Consecutive units that were checked and found valid.
     paused_until: Mapped[datetime | None]
+    removed_at: Mapped[datetime | None]  # It is not listed until it asks for work again.
 
 
 class AttemptRow(Row):

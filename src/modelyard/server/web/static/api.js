@@ -6,12 +6,41 @@ export function element(tag, properties = {}, ...children) {
   return node;
 }
 
-export async function post(url, body, signal) {
-  const headers = { "Content-Type": "application/json" };
-  const response = await fetch(url, { method: "POST", headers, body: JSON.stringify(body), signal });
+export function button(label, onclick, properties = {}) {
+  return element("button", { type: "button", onclick, ...properties }, label);
+}
+
+// page.js copies the nearest element that matches the selector.
+export function copyButton(selector) {
+  const node = button("Copy", null);
+  node.dataset.copy = selector;
+  return node;
+}
+
+export async function request(url, options) {
+  const response = await fetch(url, options);
   if (response.status === 401) location.reload(); // The reload redirects to the sign-in page.
-  if (!response.ok) throw apiError(await response.json());
-  return response;
+  if (response.ok) return response;
+  const unexplained = { error: `The server answered with the status ${response.status}.` };
+  throw Object.assign(apiError(await response.json().catch(() => unexplained)), { status: response.status });
+}
+
+export function post(url, body, signal) {
+  const headers = { "Content-Type": "application/json" };
+  return request(url, { method: "POST", headers, body: JSON.stringify(body), signal });
+}
+
+// Return an object that survives a reload, and leaving the page and coming back, in this tab.
+export function persistent(key, initial) {
+  const state = { ...initial, ...JSON.parse(sessionStorage.getItem(key)) };
+  const save = () => "signedOut" in document.body.dataset || sessionStorage.setItem(key, JSON.stringify(state));
+  addEventListener("pagehide", save);
+  document.addEventListener("visibilitychange", save); // A phone may discard a hidden tab.
+  return state;
+}
+
+export function showProblem(text) {
+  Object.assign(document.querySelector("#problem"), { textContent: text, hidden: !text });
 }
 
 export async function* serverSentEvents(response) {
@@ -29,16 +58,15 @@ export async function* serverSentEvents(response) {
 
 // Run `work` with the buttons disabled, and show its error if it fails.
 export async function runAction(buttons, work) {
-  const problem = document.querySelector("#problem");
-  problem.hidden = true;
-  for (const button of buttons) button.disabled = true;
+  showProblem("");
+  for (const each of buttons) each.disabled = true;
   try {
     await work();
   } catch (error) {
-    problem.textContent = error instanceof TypeError ? "The server is not responding." : error.message;
-    problem.hidden = error.name === "AbortError";
+    if (error.name === "AbortError") return;
+    showProblem(error instanceof TypeError ? "The server is not responding. Try again in a moment." : error.message);
   } finally {
-    for (const button of buttons) button.disabled = false;
+    for (const each of buttons) each.disabled = false;
   }
 }
 

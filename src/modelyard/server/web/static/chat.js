@@ -1,83 +1,145 @@
-import { element, post, runAction, serverSentEvents } from "./api.js";
+import { button, copyButton, element, persistent, post, runAction, serverSentEvents, showProblem } from "./api.js";
 
 const form = document.querySelector("#request");
 const conversation = document.querySelector("#conversation");
 const { model, task, url } = form.dataset;
 const { text, system, temperature, tokens, send, stop, clear } = form.elements;
-const user = `playground-${Math.random()}`; // Keeps a conversation on one release during a canary.
-let messages = [];
-let controller;
+// `user` keeps a conversation on one release during a canary.
+const state = persistent(`playground ${model}`, { turns: [], fields: {}, user: `playground-${Math.random()}` });
+const ENDINGS = {
+  open: "It was interrupted before it finished.",
+  stopped: "You stopped it before it finished.",
+  length: "It was cut off at max tokens.",
+};
+let controller = null; // It is set while a reply is being generated.
 
-function buildRequest(message) {
-  const systemMessages = system?.value ? [{ role: "system", content: system.value }] : [];
+function buildRequest(earlier, prompt) {
+  const messages = [
+    ...(system?.value ? [{ role: "system", content: system.value }] : []),
+    ...earlier.flatMap((turn) => [{ role: "user", content: turn.prompt }, { role: "assistant", content: turn.reply }]),
+    { role: "user", content: prompt },
+  ];
   return {
     model,
-    user,
+    user: state.user,
     stream: true,
     stream_options: { include_usage: true },
     temperature: temperature.value ? Number(temperature.value) : null,
     max_tokens: Number(tokens.value) || null,
-    ...(task === "chat" ? { messages: [...systemMessages, ...messages, message] } : { prompt: message.content }),
+    ...(task === "chat" ? { messages } : { prompt }),
   };
 }
 
-function feedbackButtons(reply) {
+// A thumb counts for the release, so it is offered only for what the release itself would say.
+function feedbackButtons(turn) {
+  if (turn.hasOwnSettings || !turn.id || ["open", "stopped"].includes(turn.ending)) return [];
   const buttons = [["up", "Good"], ["down", "Bad"]].map(([thumb, label]) => {
-    const onclick = () => runAction([], async () => {
-      await post("/api/arena/feedback", { reply, thumb });
-      for (const other of buttons) other.ariaPressed = other === button;
+    const vote = () => runAction([], async () => {
+      await post("/api/arena/feedback", { reply: turn.id, thumb });
+      turn.thumb = thumb;
+      for (const each of buttons) each.ariaPressed = each.value === thumb;
     });
-    const button = element("button", { ariaPressed: false, onclick }, label);
-    return button;
+    return button(label, vote, { value: thumb, ariaPressed: turn.thumb === thumb });
   });
   return buttons;
 }
 
-async function streamReply(message, bubble) {
-  const reasoning = element("p", { className: "text quiet" });
-  const reply = element("p", { className: "text reply" });
-  bubble.append(reasoning, reply);
+function footer(turn, isLast) {
+  const warnings = [
+    ENDINGS[turn.ending],
+    turn.wasTruncated && "The prompt was too long, so the model saw only part of it.",
+  ].filter(Boolean);
+  const caption = turn.hasOwnSettings ? `${turn.caption}. It used your settings, so it cannot be rated.` : turn.caption;
+  return [
+    ...warnings.map((warning) => element("p", { className: "warn small" }, warning)),
+    element("div", { className: "row" },
+      ...feedbackButtons(turn),
+      copyButton(".reply"),
+      ...(isLast ? [button("Regenerate", regenerate)] : []),
+      element("small", {}, caption)),
+  ];
+}
+
+function render() {
+  conversation.replaceChildren(...state.turns.flatMap((turn) => {
+    const isLast = turn === state.turns.at(-1);
+    return [
+      element("p", { className: "message user text" }, turn.prompt),
+      element("div", { className: "message" },
+        element("p", { className: "text quiet reasoning" }, turn.reasoning),
+        element("p", { className: "text reply" }, turn.reply),
+        ...(isLast && controller ? [] : footer(turn, isLast))),
+    ];
+  }));
+  conversation.ariaBusy = Boolean(controller);
+  stop.hidden = !controller;
+  send.hidden = Boolean(controller);
+  scrollTo(0, document.body.scrollHeight);
+}
+
+async function streamReply(turn, body) {
   const started = performance.now();
-  const response = await post(url, buildRequest(message), controller.signal);
-  const assistantMessage = { role: "assistant", content: "" };
-  messages.push(message, assistantMessage);
-  let caption = response.headers.get("x-modelyard-release");
-  for await (const { choices: [choice], usage } of serverSentEvents(response)) {
-    reasoning.textContent += choice?.delta?.reasoning_content ?? "";
-    reply.textContent = assistantMessage.content += choice?.delta?.content ?? choice?.text ?? "";
-    if (choice?.finish_reason === "length") caption += ", truncated at max tokens";
-    if (usage) caption += `, ${usage.completion_tokens} tokens`;
-    if (document.activeElement === text) form.scrollIntoView({ block: "nearest" });
+  const response = await post(url, body, controller.signal);
+  turn.id = response.headers.get("x-modelyard-reply");
+  turn.caption = response.headers.get("x-modelyard-release");
+  const bubble = conversation.lastElementChild;
+  for await (const { choices: [choice], usage, truncated } of serverSentEvents(response)) {
+    const isAtEnd = innerHeight + scrollY >= document.body.scrollHeight - 60;
+    bubble.querySelector(".reasoning").textContent = turn.reasoning += choice?.delta?.reasoning_content ?? "";
+    bubble.querySelector(".reply").textContent = turn.reply += choice?.delta?.content ?? choice?.text ?? "";
+    turn.ending = choice?.finish_reason ?? turn.ending;
+    turn.wasTruncated ||= Boolean(truncated);
+    if (usage) turn.caption += `, ${usage.completion_tokens} tokens in ${((performance.now() - started) / 1000).toFixed(1)} s`;
+    if (isAtEnd) scrollTo(0, document.body.scrollHeight);
   }
-  caption += ` in ${((performance.now() - started) / 1000).toFixed(1)} s`;
-  const buttons = feedbackButtons(response.headers.get("x-modelyard-reply"));
-  bubble.append(element("div", { className: "row" }, ...buttons, element("small", {}, caption)));
+}
+
+// Reply to `prompt` after the `earlier` turns. Return false, and change nothing, if it is refused.
+async function generate(earlier, prompt) {
+  const before = state.turns;
+  const hasOwnSettings = Boolean(system?.value || temperature.value);
+  const turn = { prompt, reply: "", reasoning: "", caption: "", ending: "open", hasOwnSettings };
+  state.turns = [...earlier, turn];
+  controller = new AbortController();
+  render();
+  await runAction([send, clear], () => streamReply(turn, buildRequest(earlier, prompt)));
+  if (controller.signal.aborted && turn.ending === "open") turn.ending = "stopped";
+  if (!turn.caption) state.turns = before;
+  controller = null;
+  render();
+  if (matchMedia("(hover: hover)").matches) text.focus(); // A phone's keyboard would hide the reply.
+  return Boolean(turn.caption);
+}
+
+function regenerate() {
+  if ([temperature, tokens].every((field) => field.reportValidity())) {
+    generate(state.turns.slice(0, -1), state.turns.at(-1).prompt);
+  }
 }
 
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
-  const message = { role: "user", content: text.value };
-  const userBubble = element("p", { className: "message user text" }, message.content);
-  const bubble = element("div", { className: "message" });
-  conversation.append(userBubble, bubble);
-  controller = new AbortController();
-  text.value = "";
-  conversation.ariaBusy = true;
-  stop.hidden = false;
-  await runAction([send, clear], () => streamReply(message, bubble));
-  conversation.ariaBusy = false;
-  stop.hidden = true;
-  if (!messages.includes(message)) { // The request failed, so put the message back for editing.
-    userBubble.remove();
-    bubble.remove();
-    text.value ||= message.content;
-  }
+  const prompt = text.value;
+  text.value = state.fields.text = "";
+  form.querySelector("details").open = false;
+  if (!(await generate(state.turns, prompt))) text.value ||= prompt;
+});
+
+// A browser cannot point at a field inside closed settings, so open them and say what is wrong.
+form.addEventListener("invalid", ({ target }) => {
+  if (target === text) return;
+  target.closest("details").open = true;
+  showProblem(`${target.labels[0].firstChild.textContent}: ${target.validationMessage}`);
+}, { capture: true });
+
+form.addEventListener("input", ({ target }) => (state.fields[target.name] = target.value));
+stop.addEventListener("click", () => controller.abort());
+clear.addEventListener("click", () => {
+  state.turns = [];
+  showProblem("");
+  render();
   text.focus();
 });
 
-stop.addEventListener("click", () => controller.abort());
-clear.addEventListener("click", () => {
-  messages = [];
-  conversation.replaceChildren();
-  text.focus();
-});
+for (const [name, value] of Object.entries(state.fields)) if (form.elements[name]) form.elements[name].value = value;
+render();

@@ -43,6 +43,14 @@ function dataUrl(file) {
   });
 }
 
+function truncationWarning(reply) {
+  const items = TASKS[task] === asJson ? [] : reply.data ?? reply.results;
+  const cut = items.filter((item) => item.truncated).map((item) => item.index + 1).sort((a, b) => a - b);
+  const which = items.length > 1 ? `text number ${cut.join(" and ")}` : "the text";
+  const warning = `The model saw only the first part of ${which}, which is over its length limit.`;
+  return cut.length ? [element("p", { className: "notice" }, warning)] : [];
+}
+
 const ranked = (scores) => Object.entries(scores).sort((a, b) => b[1] - a[1]);
 
 const asJson = [
@@ -82,12 +90,15 @@ const TASKS = {
 form.addEventListener("submit", (event) => {
   event.preventDefault();
   runAction([send], async () => {
+    document.querySelector("#result").replaceChildren(); // An error must not stand beside an old result.
     const [makeRequest, render] = TASKS[task];
     const request = await makeRequest();
     const started = performance.now();
     const response = await post(url, request);
     const caption = `${response.headers.get("x-modelyard-release")}, in ${Math.round(performance.now() - started)} ms`;
-    const parts = [...render(await response.json(), request), element("small", {}, caption)];
+    const reply = await response.json();
+    const parts = [...truncationWarning(reply), ...render(reply, request), element("small", {}, caption)];
     document.querySelector("#result").replaceChildren(element("div", { className: "card" }, ...parts));
+    document.querySelector("#result").scrollIntoView({ block: "nearest" });
   });
 });

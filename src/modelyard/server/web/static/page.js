@@ -37,54 +37,17 @@ document.querySelector("[data-back]")?.addEventListener("click", (event) => {
   history.back();
 });
 
-const lastHtml = new Map(); // The HTML that the server last sent for each live region.
-const timeFormat = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
-const FOCUSABLE = "a, button, input, select, summary";
+// The Clipboard API is missing on plain HTTP, which is how a phone reaches a laptop's server.
+document.addEventListener("click", ({ target }) => {
+  if (!target.dataset.copy) return;
+  getSelection().selectAllChildren(target.closest(`:has(${target.dataset.copy})`).querySelector(target.dataset.copy));
+  if (!document.execCommand("copy")) return;
+  getSelection().removeAllRanges();
+  target.textContent = "Copied";
+  setTimeout(() => (target.textContent = "Copy"), 1500);
+});
 
-function localizeTimes(region) {
-  for (const time of region.querySelectorAll("time")) {
-    time.textContent = timeFormat.format(new Date(time.dateTime));
-  }
-}
-
-// Replace a live region, preserving its open details, input values, scroll position and focus.
-function replace(old, fresh) {
-  for (const part of old.querySelectorAll("input[id], details[id]")) {
-    const counterpart = fresh.querySelector(`#${CSS.escape(part.id)}`) ?? {};
-    for (const key of ["open", "checked", "value"]) if (key in part) counterpart[key] = part[key];
-  }
-  const active = document.activeElement;
-  const isSame = (other) => other.outerHTML === active.outerHTML;
-  const focus = old === active ? fresh
-    : old.contains(active) && [...fresh.querySelectorAll(FOCUSABLE)].find(isSame);
-  const atEnd = old.scrollHeight - old.scrollTop - old.clientHeight < 8;
-  const top = old.scrollTop;
-  old.replaceWith(fresh);
-  fresh.scrollTop = atEnd && "follow" in fresh.dataset ? fresh.scrollHeight : top;
-  if (focus) focus.focus({ preventScroll: true });
-  localizeTimes(fresh);
-}
-
-async function refresh() {
-  const response = await fetch(location.href);
-  if (response.redirected) return location.reload(); // The session has ended.
-  const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  for (const fresh of page.querySelectorAll("[data-live]")) {
-    const old = document.getElementById(fresh.id);
-    if (old && lastHtml.get(fresh.id) !== fresh.outerHTML) {
-      lastHtml.set(fresh.id, fresh.outerHTML);
-      replace(old, fresh);
-    }
-  }
-}
-
-for (const region of document.querySelectorAll("[data-live]")) lastHtml.set(region.id, region.outerHTML);
-for (const log of document.querySelectorAll("[data-follow]")) log.scrollTop = log.scrollHeight;
-localizeTimes(document);
-
-(async () => {
-  for (let marker; (marker = document.querySelector("[data-refresh]")); ) {
-    await new Promise((resolve) => setTimeout(resolve, 1000 * marker.dataset.refresh));
-    if (!document.hidden) await refresh().catch(() => {}); // The server may be restarting.
-  }
-})();
+document.querySelector("#sign-out")?.addEventListener("submit", () => {
+  document.body.dataset.signedOut = "";
+  sessionStorage.clear(); // It holds this tab's conversations.
+});
