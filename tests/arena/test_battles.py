@@ -148,7 +148,7 @@ def test_feedback_on_any_reply_shows_on_the_board_with_intervals(arena, tiny, na
     } == {
         "thumb": "67% (21% to 94%) of 3",
         "solved": "67% (21% to 94%) of 3",
-        "minutes": "2 (-0.4841 to 4.484) of 3",
+        "minutes": "mean 2 (-0.4841 to 4.484), from 3 values",
     }
     printed = arena.run("arena", "board", name).stdout
     assert "67% (21% to 94%) of 3" in printed
