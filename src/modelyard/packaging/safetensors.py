@@ -5,10 +5,11 @@ import math
 import os
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Annotated, BinaryIO, NamedTuple
 
 import numpy as np
 from ml_dtypes import float8_e4m3fn
+from pydantic import BaseModel, Field, TypeAdapter
 
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.text import refuse_lfs_pointer
@@ -17,12 +18,32 @@ from modelyard.packaging.tensor import FP8, Floats, LazyTensor
 _NUMPY_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", FP8: "u1", "U8": "u1"}
 _FP8_VALUES = np.arange(256, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_MAX_ELEMENTS = 2**48
+_Size = Annotated[int, Field(strict=True, ge=0)]
 
 
 class TensorLocation(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     offset: int
+
+
+class _HeaderEntry(BaseModel):
+    dtype: str
+    shape: tuple[_Size, ...] = Field(max_length=16)
+    data_offsets: tuple[_Size, _Size]
+
+    @property
+    def has_right_size(self) -> bool:
+        """Whether reading its shape stays within its own bytes. Other dtypes are never read."""
+        start, end = self.data_offsets
+        if math.prod(filter(None, self.shape)) > _MAX_ELEMENTS or start > end:
+            return False
+        dtype = _NUMPY_DTYPES.get(self.dtype)
+        return not dtype or end - start == math.prod(self.shape) * np.dtype(dtype).itemsize
+
+
+_ENTRIES = TypeAdapter(dict[str, _HeaderEntry])
 
 
 def read_header(stream: BinaryIO, name: str) -> dict[str, TensorLocation]:
@@ -39,18 +60,21 @@ def read_header(stream: BinaryIO, name: str) -> dict[str, TensorLocation]:
     try:
         header = json.loads(stream.read(length))
         header.pop("__metadata__", None)
-        end = max((entry["data_offsets"][1] for entry in header.values()), default=0)
-        entries = {
-            key: TensorLocation(
-                entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0]
-            )
-            for key, entry in header.items()
-        }
-    except (ValueError, KeyError, TypeError, IndexError):
+        entries = _ENTRIES.validate_python(header)
+    except (ValueError, RecursionError):
         raise _invalid_file_error(name) from None
-    if file_size < 8 + length + end:
-        raise truncated_error(name, file_size, 8 + length + end)
-    return entries
+    for key, entry in entries.items():
+        if not entry.has_right_size:
+            message = f"{name} is corrupt: the size of {key!r:.200} does not match its shape."
+            raise ModelyardError(Code.INVALID_CHECKPOINT, message, "Download or save it again.")
+    data_start = 8 + length
+    end = data_start + max((entry.data_offsets[1] for entry in entries.values()), default=0)
+    if file_size < end:
+        raise truncated_error(name, file_size, end)
+    return {
+        key: TensorLocation(entry.dtype, entry.shape, data_start + entry.data_offsets[0])
+        for key, entry in entries.items()
+    }
 
 
 def open_safetensors(file: Path) -> dict[str, LazyTensor]:

@@ -22,6 +22,7 @@ from modelyard.packaging.safetensors import truncated_error
 _STRING, _ARRAY = 8, 9
 _STRUCT_CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _MAX_HEADER_BYTES = 256_000_000
+_MAX_DIMENSIONS = 4
 
 
 class TensorInfo(NamedTuple):
@@ -58,8 +59,10 @@ def read_header(stream: BinaryIO, name: str) -> Header:
     try:
         header = parser.header()
         alignment = header.fields.get("general.alignment", 32)
+        if not (isinstance(alignment, int) and alignment > 0):
+            raise ValueError(f"an alignment of {alignment!r:.20}")
         data_offset = stream.tell() + -stream.tell() % alignment
-    except (KeyError, ValueError, TypeError, ZeroDivisionError, RecursionError) as error:
+    except (KeyError, ValueError, RecursionError) as error:
         raise ModelyardError(
             Code.INVALID_CHECKPOINT,
             f"{name} is corrupt, or uses an unsupported variant of GGUF ({error}).",
@@ -94,8 +97,10 @@ class _HeaderParser:
 
     def _tensor(self) -> TensorInfo:
         name = self._string()
-        *shape, type, offset = self._unpack(f"{self._unpack('I')[0]}QIQ")
-        return TensorInfo(name, tuple(shape), Type(type), offset)
+        if (dimensions := self._unpack("I")[0]) > _MAX_DIMENSIONS:
+            raise ValueError(f"a tensor with {dimensions} dimensions")
+        *shape, type, offset = self._unpack(f"{dimensions}QIQ")
+        return TensorInfo(name, tuple(shape) or (1,), Type(type), offset)
 
     def _value(self, type: int) -> Any:
         if type == _STRING:
@@ -126,5 +131,5 @@ class _HeaderParser:
 
 def mapped(file: Path, header: Header, info: TensorInfo) -> NDArray[np.uint8]:
     """Memory-map a tensor's raw rows. They are unmapped when the array is released."""
-    shape = info.numel // info.shape[0], stored_bytes(info.shape[0], info.type)
+    shape = math.prod(info.shape[1:]), stored_bytes(info.shape[0], info.type)
     return np.asarray(np.memmap(file, np.uint8, "r", header.data_offset + info.offset, shape))

@@ -1,8 +1,10 @@
 """The shape, quantization and prompting of a prebuilt GGUF file, read from its header."""
 
-from typing import Any
+import math
+from typing import Annotated, Any
 
 import gguf
+from pydantic import Field, NonNegativeInt, TypeAdapter, ValidationError
 
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.packaging.gguf.header import Header, TensorInfo
@@ -17,10 +19,27 @@ _SPECIAL_TOKENS = {
     "unknown": "unk_token",
     "padding": "pad_token",
 }
+_COUNTS = (
+    *_REQUIRED_FIELDS,
+    *("attention.key_length", "attention.value_length", "attention.sliding_window"),
+    *("rope.scaling.original_context_length", "full_attention_interval"),
+    *("ssm.inner_size", "ssm.state_size"),
+)
+# The type of each field that is read here. A key that starts with a dot is the architecture's.
+_FIELD_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("general.architecture", "tokenizer.ggml.model", "tokenizer.ggml.pre"), str),
+    **dict.fromkeys(("tokenizer.chat_template", "tokenizer.chat_template.tool_use"), str),
+    **{f".{key}": NonNegativeInt for key in _COUNTS},
+    ".attention.head_count": NonNegativeInt | Annotated[list[NonNegativeInt], Field(min_length=1)],
+    ".attention.head_count_kv": NonNegativeInt | list[NonNegativeInt],
+    "tokenizer.ggml.tokens": list[str],
+}
+_ADAPTERS = {key: TypeAdapter(kind) for key, kind in _FIELD_TYPES.items()}
 
 
 def shape_of(headers: list[Header], location: str) -> Shape:
     header = headers[0]
+    _require_field_types(header, location)
     tokens = header.fields.get("tokenizer.ggml.tokens")
     is_encoder = header.of_model("pooling_type") or not header.of_model("attention.causal", True)
     if header.of_model("decoder_start_token_id") is not None:
@@ -106,6 +125,21 @@ def require_known_tokenizer(header: Header) -> None:
         )
 
 
+def _require_field_types(header: Header, location: str) -> None:
+    architecture = header.fields.get("general.architecture")
+    for pattern, adapter in _ADAPTERS.items():
+        key = f"{architecture}{pattern}" if pattern.startswith(".") else pattern
+        try:
+            if key in header.fields or key == "general.architecture":
+                adapter.validate_python(header.fields.get(key), strict=True)
+        except ValidationError:
+            raise ModelyardError(
+                Code.INVALID_CHECKPOINT,
+                f"The GGUF file in {location} has no valid {key:.100}.",
+                "Download it again, or release the checkpoint that it was made from.",
+            ) from None
+
+
 def _total_kv_heads(header: Header, default: int) -> int:
     """Return the sum of every layer's KV heads, of which a recurrent layer has none."""
     counts = header.of_model("attention.head_count_kv", default)
@@ -122,7 +156,7 @@ def _recurrent_state_size(header: Header, tensors: list[TensorInfo]) -> int:
     kernels = (
         t for t in tensors if t.name.endswith(("ssm_conv1d.weight", "shortconv.conv.weight"))
     )
-    return sum(t.numel - t.numel // t.shape[0] + ssm for t in kernels)
+    return sum(t.numel - math.prod(t.shape[1:]) + ssm for t in kernels)
 
 
 def _max_over_layers(value: Any) -> int:
