@@ -40,7 +40,8 @@ async def flow(request, models):
     return (await models.classify("labels", [request["text"]]))[0]
 """
 PATHS = "releases releases/chat:v1/logs models keys arena/boards/chat arena/votes arena/remarks"
-PATHS += " regression/runs regression/schedules"
+PATHS += " regression/runs regression/schedules arena/captures evals/1 workers"
+CASES = "prompt,expected,tags\nHello!,e,short\nSay more.,zebra,long\n"
 FAR_OFF = "2126-01-01 00:00:00"
 
 
@@ -60,9 +61,27 @@ def fill(yard, folder):
     for winner in ("left", "right", "tie"):
         client.arena.vote(client.arena.battle("chat", HELLO, user="ada").id, winner)
     client.arena.feedback(yard.ask("chat").id, thumb="up", comment="Clear.", outcomes={"won": 1})
+    add_evals_and_captures(yard, source, folder / "cases.csv")
     assert yard.run("regress", folder / "suite.toml", "--accept").returncode == 0
     client.regression.schedule("suite", str(folder / "suite.toml"), "0 3 * * *")
     return ended(yard.openai, submit(yard.openai, chats("chat", 3)))
+
+
+def add_evals_and_captures(yard, source, cases):
+    cases.write_text(CASES)
+    limits = {"eval": {"file": str(cases), "max_tokens": 4}}
+    yard.client.set_policy("graded", checks=limits, capture={"share": 1})
+    checks = {name: table for name, table in UNCHECKED.items() if name != "sanity"} | {"sanity": {}}
+    for note in ("first", "second"):
+        assert yard.client.release(source, name="graded", note=note, checks=checks).live
+    yard.client.evals.run("graded:v1", cases, against="graded:v2", max_tokens=4)
+    reply = yard.ask("graded", user="ada")
+    yard.client.arena.feedback(reply.id, thumb="down", outcomes={"solved": False, "minutes": 1})
+
+
+def content_of(response):
+    is_json = response.headers["content-type"] == "application/json"
+    return response.raise_for_status().json() if is_json else response.raise_for_status().text
 
 
 def keep_from_falling_due(home):
@@ -85,13 +104,14 @@ def main():
             (folder / name).write_text(text, encoding="utf-8")
         with running(folder / "home", access_log=False) as yard:
             batch = fill(yard, folder)
+            results = yard.client.show("graded").checks["eval"].details["results"]
         keep_from_falling_due(folder / "home")
         paths = [f"/api/{path}" for path in (*PATHS.split(), f"batches/{batch.id}/units")]
+        paths += [f"/api/eval-results/{results}"]
         paths += ["/v1/batches", "/v1/files", f"/v1/files/{batch.output_file_id}/content"]
         with running(folder / "home", access_log=False) as yard:
-            replies = {path: yard.http.get(path).raise_for_status() for path in paths}
+            answers = {path: content_of(yard.http.get(path)) for path in paths}
             assert yard.run("backup", folder / "backup").returncode == 0
-        answers = {p: r.text if p.endswith("/content") else r.json() for p, r in replies.items()}
         (kept / "answers.json").write_text(json.dumps(answers) + "\n")
         for name in (*FILES, "suite.baselines.json"):
             shutil.copy(folder / name, kept)

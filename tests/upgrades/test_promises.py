@@ -21,10 +21,12 @@ from modelyard.storage.artifacts import ArtifactStore
 from modelyard.storage.database import Database
 from modelyard.storage.tables.releases import ReleaseRow
 from tests.support.batches import chats, ended, submit
-from tests.support.servers import HELLO, running, statuses
+from tests.support.servers import HELLO, modelyard, running, statuses
+from tests.support.services import as_env
 from tests.upgrades import surface
+from tests.upgrades.keep_home import content_of
 
-OPENVINO_REVISIONS = {"0.1.0": 1}  # Of our own server, when each home was saved.
+OPENVINO_REVISIONS = {"0.1.0": 1, "0.2.0": 2}  # Of our own server, when each home was saved.
 VERSIONS = sorted(file.parent for file in Path(__file__).parent.glob("*/home.tar.xz"))
 
 
@@ -91,15 +93,36 @@ def test_cached_results_are_found_on_the_same_hardware(version, home, monkeypatc
     assert release.checks["fidelity"].metrics == first["checks"]["fidelity"]["metrics"]
 
 
+def assert_whole(yard, version):
+    """Every stored answer is the same, and every page can show what is stored."""
+    answers = json.loads((version / "answers.json").read_text())
+    for path, old in answers.items():
+        new = content_of(yard.http.get(path))
+        new = new[: len(old)] if path.endswith("/logs") else new  # a replica has started
+        assert as_far_as(old, new) == old, path
+    pages = ["models", "arena/chat", "batches", "suites/suite", "suites/suite/runs/1"]
+    pages += [f"batches/{batch['id']}" for batch in answers["/v1/batches"]["data"]]
+    for id in (release["id"] for release in answers["/api/releases"]):
+        pages += [f"releases/{id}", f"new?like={id}"]
+        pages += [f"compare?release=chat:v1&release={id}"] if id != "chat:v1" else []
+    assert [page for page in pages if yard.http.get(f"/ui/{page}").status_code != 200] == []
+
+
+def test_a_home_opens_whole_after_a_move_to_postgres_and_s3(version, home, shared):
+    moved = home / "moved"
+
+    assert modelyard("restore", home, home=moved, env=as_env(shared)).returncode == 0
+
+    with running(moved, conversation_days=36_500, access_log=False, **shared) as yard:
+        assert_whole(yard, version)
+        assert yard.served_by("chat:v1") == "chat:v1"
+
+
 def test_a_home_opens_whole_and_goes_on_working(version, home, tmp_path):
     store = ArtifactStore(tmp_path / "artifacts")
 
     with running(tmp_path, conversation_days=36_500, access_log=False) as yard:
-        for path, old in json.loads((version / "answers.json").read_text()).items():
-            reply = yard.http.get(path)
-            new = reply.text if path.endswith("/content") else reply.json()
-            new = new[: len(old)] if path.endswith("/logs") else new  # a replica has started
-            assert as_far_as(old, new) == old, path
+        assert_whole(yard, version)
         assert [store.is_intact(digest) for digest in store.digests()] == [True] * 3
 
         assert yard.served_by("chat:v1") == "chat:v1"

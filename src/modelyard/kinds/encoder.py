@@ -1,31 +1,26 @@
 """Encoders: taggers, classifiers, rerankers and embedders, which are exported to ONNX."""
 
-import asyncio
-from functools import partial
-
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.settings import Settings
 from modelyard.jobs.specs import ExportJob
-from modelyard.kinds.base import CHECKPOINT_KEYS, COMMON_KEYS, ModelKind
+from modelyard.kinds.base import CHECKPOINT_KEYS, COMMON_KEYS
+from modelyard.kinds.onnx_base import OnnxKind
 from modelyard.packaging import encoders
 from modelyard.packaging.inspection import SubmittedSource
 from modelyard.packaging.sources.base import Source
 from modelyard.packaging.tokenizer_config import read_chat_template, special_tokens
 from modelyard.schemas.checkpoint import Inputs
 from modelyard.schemas.encoding import Encoding
-from modelyard.schemas.launch import Launch
 from modelyard.schemas.layout import is_weights
-from modelyard.schemas.spec import Spec
 from modelyard.serving.encoder import EncoderEndpoint
 from modelyard.serving.encoder_chats import require_usable_template
-from modelyard.serving.replica_manager import ReplicaManager
-from modelyard.serving.router import Router
 from modelyard.serving.template import ChatTemplate
 
 
-class EncoderKind(ModelKind):
+class EncoderKind(OnnxKind):
     name, description = "encoder", "an encoder"
     spec_keys = (*COMMON_KEYS, *CHECKPOINT_KEYS)
+    endpoint_type = EncoderEndpoint
 
     def recognizes(self, submitted: SubmittedSource) -> bool:
         if submitted.form not in ("weights", "adapter"):
@@ -65,18 +60,6 @@ class EncoderKind(ModelKind):
     def packaging_job(self, inputs: Inputs, quant: str, settings: Settings) -> ExportJob:
         assert inputs.encoding
         return ExportJob(checkpoint=inputs.checkpoint, encoding=inputs.encoding, quant=quant)
-
-    async def open(
-        self,
-        release: str,
-        spec: Spec,
-        launch: Launch,
-        replica_manager: ReplicaManager,
-        router: Router | None,
-    ) -> EncoderEndpoint:
-        folder = await replica_manager.metadata_folder(launch.artifact)
-        pool = partial(replica_manager.pool, launch)
-        return await asyncio.to_thread(EncoderEndpoint, launch, pool, folder)
 
 
 def _require_same_library(original: Source, encoding: Encoding) -> None:

@@ -1,27 +1,22 @@
 """Image classifiers, which are exported to ONNX and take images as `data:` URLs."""
 
-import asyncio
-from functools import partial
-
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.settings import Settings
 from modelyard.jobs.specs import ExportImageClassifierJob
-from modelyard.kinds.base import COMMON_KEYS, ModelKind
+from modelyard.kinds.base import COMMON_KEYS
+from modelyard.kinds.onnx_base import OnnxKind
 from modelyard.packaging import encoders
 from modelyard.packaging.image_classifiers import find_preprocessing, read_head
 from modelyard.packaging.inspection import SubmittedSource
 from modelyard.schemas.checkpoint import Inputs
-from modelyard.schemas.launch import Launch
 from modelyard.schemas.layout import CONFIG, is_image_classifier, is_weights
-from modelyard.schemas.spec import Spec
 from modelyard.serving.image_classifier import ImageClassifierEndpoint
-from modelyard.serving.replica_manager import ReplicaManager
-from modelyard.serving.router import Router
 
 
-class ImageClassifierKind(ModelKind):
+class ImageClassifierKind(OnnxKind):
     name, description = "image_classifier", "an image classifier"
     spec_keys = (*COMMON_KEYS, "quant", "original")
+    endpoint_type = ImageClassifierEndpoint
 
     def recognizes(self, submitted: SubmittedSource) -> bool:
         if submitted.form not in ("weights", "adapter"):
@@ -63,15 +58,3 @@ class ImageClassifierKind(ModelKind):
     ) -> ExportImageClassifierJob:
         assert inputs.encoding
         return ExportImageClassifierJob(checkpoint=inputs.checkpoint, encoding=inputs.encoding)
-
-    async def open(
-        self,
-        release: str,
-        spec: Spec,
-        launch: Launch,
-        replica_manager: ReplicaManager,
-        router: Router | None,
-    ) -> ImageClassifierEndpoint:
-        folder = await replica_manager.metadata_folder(launch.artifact)
-        pool = partial(replica_manager.pool, launch)
-        return await asyncio.to_thread(ImageClassifierEndpoint, launch, pool, folder)

@@ -1,28 +1,24 @@
 """ONNX files that users bring, which are served unchanged and take raw tensors."""
 
-import asyncio
-from functools import partial
-
 from modelyard.core.settings import Settings
 from modelyard.core.text import refuse_lfs_pointer
 from modelyard.core.validation import parse
 from modelyard.engines.registry import select_format
 from modelyard.jobs.specs import AdoptJob
-from modelyard.kinds.base import COMMON_KEYS, ModelKind, overrides_of
+from modelyard.kinds.base import COMMON_KEYS, overrides_of
+from modelyard.kinds.onnx_base import OnnxKind
 from modelyard.packaging.inspection import SubmittedSource
 from modelyard.schemas.checkpoint import Inputs, Shape
 from modelyard.schemas.keys import Caller
-from modelyard.schemas.launch import Launch
 from modelyard.schemas.quant import AS_GIVEN
 from modelyard.schemas.spec import Spec
-from modelyard.serving.replica_manager import ReplicaManager
-from modelyard.serving.router import Router
 from modelyard.serving.tensors import Inference, TensorEndpoint
 
 
-class OnnxFileKind(ModelKind):
+class OnnxFileKind(OnnxKind):
     name, description = "tensor", "an ONNX file"
     spec_keys = (*COMMON_KEYS, "samples")
+    endpoint_type = TensorEndpoint
 
     def recognizes(self, submitted: SubmittedSource) -> bool:
         return submitted.form == "onnx"
@@ -48,15 +44,3 @@ class OnnxFileKind(ModelKind):
 
     def packaging_job(self, inputs: Inputs, quant: str, settings: Settings) -> AdoptJob:
         return AdoptJob(checkpoint=inputs.checkpoint, samples=[])
-
-    async def open(
-        self,
-        release: str,
-        spec: Spec,
-        launch: Launch,
-        replica_manager: ReplicaManager,
-        router: Router | None,
-    ) -> TensorEndpoint:
-        folder = await replica_manager.metadata_folder(launch.artifact)
-        pool = partial(replica_manager.pool, launch)
-        return await asyncio.to_thread(TensorEndpoint, launch, pool, folder)

@@ -2,11 +2,9 @@
 
 import asyncio
 import errno
-import gc
 import os
 import secrets
 import socket
-import sys
 import threading
 import time
 from concurrent.futures import Future
@@ -20,6 +18,7 @@ import uvicorn
 from modelyard.client.discovery import announce
 from modelyard.core import machine
 from modelyard.core.errors import Code, ModelyardError
+from modelyard.core.interpreter import tune_for_serving
 from modelyard.core.settings import DEFAULT_PORT, Settings
 from modelyard.pipeline.services import Services
 from modelyard.schemas.release import ServerInfo
@@ -85,10 +84,7 @@ class Server:
 
     def wait(self) -> None:
         """Block until the server stops. This tunes the interpreter for the whole process."""
-        sys.setswitchinterval(0.0005)  # How long a busy thread can keep the event loop waiting.
-        # Requests make many short-lived objects, and default GC took a fifth of their time.
-        gc.freeze()
-        gc.set_threshold(20_000)
+        tune_for_serving()
         while self._thread.is_alive():
             threading.Event().wait(0.5)  # Interrupting `join` would corrupt the thread's state.
 
