@@ -178,6 +178,11 @@ def test_releases_and_a_url_are_checked_for_accuracy_fidelity_and_time(
     }, run
     assert "75% (3 of 4); the minimum is 75.01%. At line 4," in run["headline"]
     assert run["cases"][0]["checks"][0]["asks_for_baseline"]
+    limits = [check["limit"] for case in run["cases"] for check in case["checks"]]
+    assert limits == [None, 0.05, 0.7501, 1, 30]
+    (failing,) = run["cases"][1]["checks"][0]["failing_prompts"]
+    assert failing["note"].startswith("At line 4, the expected answer is")
+    assert failing["note"] in yard.http.get("/ui/suites/nightly").text
     assert {request.headers["Authorization"] for request in sent} == {"Bearer their-key"}
     assert next(yard.client.regression.runs("nightly")).id == run["id"]
 

@@ -105,6 +105,9 @@ def test_a_batch_of_rejected_requests_gives_the_cause_and_offers_no_deleted_file
     expect(page.locator("h1 .badge")).to_have_text("every request failed")
     expect(page.locator("#units .badge")).to_have_text(["finished"])
     expect(page.locator("#errors tbody tr")).to_have_count(3)
+    press(page, "the server", "link")
+    expect(page.locator("table .badge")).to_have_text(["finished"])
+    page.go_back()
 
     site.openai.files.delete(batch.error_file_id)
     page.reload()

@@ -150,8 +150,8 @@ def test_timings_of_different_work_are_not_called_better(timed):
     [
         ((0.8, (0.7, 0.9)), (0.6, (0.5, 0.75)), ""),
         ((0.8, (0.7, 0.9)), (0.6, (0.5, 0.65)), "worse"),
-        ((100, None), (105, None), ""),
-        ((100, None), (120, None), "better"),
+        ((100, None), (115, None), ""),
+        ((100, None), (130, None), "better"),
     ],
 )
 def test_a_difference_within_the_noise_is_neither_better_nor_worse(before, after, finding):

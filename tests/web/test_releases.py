@@ -114,6 +114,7 @@ def test_a_submitter_edits_a_failed_release_of_uploaded_files(
 
     press(page, "Edit and release again", "link")
     expect(page.get_by_label("Latency limit")).to_have_value("1e-06")
+    expect(page.locator("form .notice")).to_contain_text(f"that were uploaded for {failed.id}")
     page.get_by_label("Latency limit").fill("60")
     page.get_by_label("Eval file").set_input_files(cases)
     press(page, "Release")

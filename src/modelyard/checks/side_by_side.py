@@ -9,8 +9,9 @@ from modelyard.checks.report import ReleaseReport
 from modelyard.schemas.evidence import Evidence
 from modelyard.schemas.release import Release
 
-# A measurement without an interval, such as a timing, must change this much to be called better.
-NOTABLE_CHANGE = 0.1
+# A measurement with no interval must change this much to be called better or worse. Timings from
+# different moments on a shared machine often differ by over a tenth.
+_NOTABLE_CHANGE = 0.25
 _FAR_LIMIT = 3  # Drawing a limit this many times every value would squash the lines together.
 
 
@@ -47,7 +48,7 @@ class MetricPair(NamedTuple):
             lows, highs = zip(before.interval, after.interval, strict=True)
             is_clear = max(lows) > min(highs)
         else:
-            is_clear = abs(after.value - before.value) > NOTABLE_CHANGE * abs(before.value)
+            is_clear = abs(after.value - before.value) > _NOTABLE_CHANGE * abs(before.value)
         is_better = (after.value > before.value) == (after.better == "higher")
         return "" if not is_clear else "better" if is_better else "worse"
 

@@ -14,6 +14,7 @@ from modelyard.core.validation import assignments, dotted, merged, nested, parse
 from modelyard.pipeline import records
 from modelyard.pipeline.services import Services
 from modelyard.pipeline.submission import submit
+from modelyard.schemas.checkpoint import File
 from modelyard.schemas.quant import AUTO, ENCODER_QUANTS, QUANTS
 from modelyard.schemas.release import MAX_BODY_BYTES, Submission
 from modelyard.schemas.spec import Spec
@@ -66,9 +67,12 @@ def _submission(form: dict[str, str], like: ReleaseRow | None) -> Submission:
     """An earlier release supplies the files that were uploaded for it, and its keys with nulls."""
     fields = assignments(Spec, [f"{key}={form[key]}" for key in _FIELDS if form.get(key)])
     table = merged(nested(_keys_with_nulls(like)), toml_table(form.get("more", ""), "The spec"))
-    parts = like.inputs.parts if like else []
-    uploads = {part.location: part.files for part in parts if part.origin == "upload"}
-    return Submission(spec=parse(Spec, merged(table, fields)), uploads=uploads)
+    return Submission(spec=parse(Spec, merged(table, fields)), uploads=_uploads_of(like))
+
+
+def _uploads_of(row: ReleaseRow | None) -> dict[str, list[File]]:
+    parts = row.inputs.parts if row else []
+    return {part.location: part.files for part in parts if part.origin == "upload"}
 
 
 async def _store_eval_file(services: Services, upload: UploadFile) -> tuple[str, list[str]]:
@@ -114,6 +118,7 @@ async def _form_page(
         error=error,
         notices=notices,
         earlier_error=like and like.error,
+        uploaded=list(_uploads_of(like)),
         kept_keys=list(_keys_with_nulls(like)),
         quants=dict.fromkeys([AUTO, *QUANTS, *ENCODER_QUANTS]),
     )
