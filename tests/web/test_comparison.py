@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -87,20 +88,24 @@ def test_releases_that_no_gate_compared_this_way_are_paired_too(source, external
     assert ("0 improved, 14 regressed" if is_reversed else "14 improved, 0 regressed") in page
 
 
-def test_different_eval_files_are_not_paired_and_the_built_in_replies_are_shown(
+def test_an_edited_eval_file_is_not_paired_and_the_built_in_replies_are_shown(
     external, site, sums, tmp_path
 ):
-    (other := tmp_path / "other.jsonl").write_text(json.dumps(SUMS[0]))
-    pair = [
-        external(model, eval={"file": file}, sanity={})
-        for model, file in (("right", sums), ("looping", str(other)))
-    ]
+    (edited := tmp_path / "sums.jsonl").write_text(Path(sums).read_text().replace("+", "-"))
+    live = external("right", eval={"file": sums})
+    other = external("looping", eval={"file": str(edited)})
+    site.client.promote(live)
+    probed = external("looping", sanity={})
 
-    page = site.http.get("/ui/compare", params={"release": pair}).text
+    edited_page, probed_page = (
+        site.http.get("/ui/compare", params={"release": [live, each]}).text
+        for each in (other, probed)
+    )
 
-    assert "No eval compares" in page
-    assert f"{pair[0]} had 40 cases of sums.jsonl, and {pair[1]} had 1 case of other" in page
-    assert "a man who is a man who is" in page
+    assert "No eval compares" in edited_page
+    assert f"The workloads differ: {live} had 40 cases of sums.jsonl (digest" in edited_page
+    assert f"{probed} looks broken beside {live}" in probed_page
+    assert all(text in probed_page for text in ("a man who is a man who is", "I agree."))
 
 
 @pytest.fixture
@@ -111,6 +116,7 @@ def timed(release):
     def timed(id, seconds, **changes):
         evidence = made.checks["stress"]
         metrics = evidence.metrics | {k: seconds for k in evidence.metrics if re.match(r"p\d", k)}
+        metrics["input_tokens"] = 1000
         update = {"metrics": metrics | changes.pop("metrics", {})} | changes
         checks = {"stress": evidence.model_copy(update=update)}
         return made.model_copy(update={"id": id, "checks": checks})
@@ -119,7 +125,7 @@ def timed(release):
 
 
 def test_two_latencies_are_drawn_on_one_axis(timed):
-    sides = SideBySide(timed("slow", 23), timed("fast", 6))
+    sides = SideBySide(timed("slow", 23), timed("fast", 6, metrics={"input_tokens": 998}))
 
     (chart,) = (charts.layout(each) for each in sides.charts())
 

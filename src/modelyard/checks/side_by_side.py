@@ -1,17 +1,21 @@
 """Two releases' evidence, aligned: one table of differences, overlaid charts and paired replies."""
 
-from collections.abc import Iterator
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from modelyard.checks.base import AnyCheck
 from modelyard.checks.presentation import BarChart, Chart, KeyMetric, Line, LineChart
 from modelyard.checks.report import ReleaseReport
-from modelyard.schemas.evidence import Evidence
+from modelyard.schemas.evidence import Verdict
 from modelyard.schemas.release import Release
 
 # A measurement with no interval must change this much to be called better or worse. Timings from
 # different moments on a shared machine often differ by over a tenth.
 _NOTABLE_CHANGE = 0.25
+_DIFFERENCE = "The {}: {} had {}, and {} had {}."
 _FAR_LIMIT = 3  # Drawing a limit this many times every value would squash the lines together.
 
 
@@ -67,36 +71,36 @@ class ReplyPair(NamedTuple):
     note: str
 
 
+class _Side(NamedTuple):
+    """One release's result for one check."""
+
+    release: str
+    verdict: str = ""  # It is empty if the check has not run.
+    metrics: Sequence[KeyMetric] = ()
+    workload: str = ""
+    hardware: str = ""  # It is empty unless the check is timed.
+    was_disturbed: bool = False
+
+
 class SideBySide:
     """Compares a candidate with a baseline, from the evidence that each already has."""
 
     def __init__(self, baseline: Release, candidate: Release) -> None:
         self._releases = baseline, candidate
         self._reports = ReleaseReport(baseline), ReleaseReport(candidate)
-        self._sides = [
-            {check.name: (check, evidence) for check, evidence in report.checks}
-            for report in self._reports
-        ]
 
     def resources(self) -> list[MetricPair]:
         return _align(*map(_resources, self._releases), is_comparable=True)
 
     def checks(self) -> Iterator[CheckPair]:
-        for name, (check, _) in (self._sides[1] | self._sides[0]).items():
-            found = [side.get(name) for side in self._sides]
-            before, after = (each if each and each[1].metrics else None for each in found)
-            if not (
-                before or after or any(each and each[1].verdict != "skipped" for each in found)
-            ):
-                continue
-            caveat = self._caveat(before, after) if before and after else ""
-            metrics = (
-                list(each[0].key_metrics(each[1])) if each else [] for each in (before, after)
-            )
-            first, second = (each[1].verdict if each else "" for each in found)
-            yield CheckPair(
-                check, (first, second), _align(*metrics, is_comparable=not caveat), caveat
-            )
+        """Yield each check that either release has run."""
+        checks = {check.name: check for report in self._reports for check, _ in report.checks}
+        for name, check in checks.items():
+            before, after = (_side(release, name) for release in self._releases)
+            if {before.verdict, after.verdict} - {"", Verdict.SKIPPED}:
+                caveat = _caveat(before, after, check) if before.metrics and after.metrics else ""
+                metrics = _align(before.metrics, after.metrics, is_comparable=not caveat)
+                yield CheckPair(check, (before.verdict, after.verdict), metrics, caveat)
 
     def charts(self) -> Iterator[Chart]:
         """Yield each chart that both releases have, with the two on one axis."""
@@ -111,33 +115,59 @@ class SideBySide:
 
     def replies(self) -> list[ReplyPair]:
         """Return the replies to the built-in prompts that both answered, differing ones first."""
-        before, after = (
-            {
-                each.prompt: each
-                for samples in report.samples()
-                if not samples.download  # Those are only a few of the cases.
-                for each in samples.replies
-            }
-            for report in self._reports
-        )
+        baseline, candidate = (release.id for release in self._releases)
+        replies = defaultdict[str | None, dict[str, str]](dict)  # By release, and then by prompt.
+        notes = {}
+        for release, report in zip((baseline, candidate), self._reports, strict=True):
+            # Samples that have a download are only a few of an eval's cases.
+            for samples in (each for each in report.samples() if not each.download):
+                for prompt, reply, note, other in samples.replies:
+                    replies[release][prompt] = reply
+                    notes[release, prompt] = note
+                    if other is not None:
+                        replies[samples.columns[1]].setdefault(prompt, other)
         pairs = [
-            ReplyPair(prompt, before[prompt].reply, each.reply, each.note)
-            for prompt, each in after.items()
-            if prompt in before
+            ReplyPair(prompt, replies[baseline][prompt], reply, notes.get((candidate, prompt), ""))
+            for prompt, reply in replies[candidate].items()
+            if prompt in replies[baseline]
         ]
         return sorted(pairs, key=lambda pair: pair.baseline == pair.candidate)
 
-    def _caveat(self, *sides: tuple[AnyCheck, Evidence]) -> str:
-        names = [release.id for release in self._releases]
-        workloads = [check.describe_workload(evidence) for check, evidence in sides]
-        hardware = [str(evidence.hardware or "") for check, evidence in sides if check.is_timed]
-        for subject, values in (("workloads differ", workloads), ("hardware differs", hardware)):
-            if len(set(filter(None, values))) > 1:
-                return f"The {subject}: {names[0]} had {values[0]}, and {names[1]} had {values[1]}."
-        shared = (
-            n for n, (_, e) in zip(names, sides, strict=True) if e.metrics.get("live_requests")
-        )
-        return next((f"Live requests shared the machine while {n} was timed." for n in shared), "")
+
+def _side(release: Release, name: str) -> _Side:
+    for check, evidence in ReleaseReport(release).checks:
+        if check.name == name and not evidence.metrics:
+            return _Side(release.id, evidence.verdict)
+        if check.name == name:
+            return _Side(
+                release.id,
+                evidence.verdict,
+                list(check.key_metrics(evidence)),
+                check.describe_workload(evidence),
+                str(evidence.hardware or "") if check.is_timed else "",
+                bool(evidence.metrics.get("live_requests")),
+            )
+    return _Side(release.id)
+
+
+def _caveat(a: _Side, b: _Side, check: AnyCheck) -> str:
+    is_alike = _is_about_equal if check.is_timed else str.__eq__
+    if not is_alike(a.workload, b.workload):
+        return _DIFFERENCE.format("workloads differ", a.release, a.workload, b.release, b.workload)
+    if a.hardware and b.hardware and a.hardware != b.hardware:
+        return _DIFFERENCE.format("hardware differs", a.release, a.hardware, b.release, b.hardware)
+    if disturbed := [side.release for side in (a, b) if side.was_disturbed]:
+        return f"Live requests shared the machine while {disturbed[0]} was timed."
+    return ""
+
+
+def _is_about_equal(first: str, second: str) -> bool:
+    """Let each number differ a little, since a timed prompt's length varies by a few tokens."""
+    a, b = (map(int, re.findall(r"\d+", text.replace(",", ""))) for text in (first, second))
+    has_same_words = re.sub(r"[\d,]", "", first) == re.sub(r"[\d,]", "", second)
+    return has_same_words and all(
+        math.isclose(*pair, rel_tol=0.03) for pair in zip(a, b, strict=False)
+    )
 
 
 def _resources(release: Release) -> list[KeyMetric]:
@@ -151,7 +181,7 @@ def _resources(release: Release) -> list[KeyMetric]:
 
 
 def _align(
-    baseline: list[KeyMetric], candidate: list[KeyMetric], *, is_comparable: bool
+    baseline: Sequence[KeyMetric], candidate: Sequence[KeyMetric], *, is_comparable: bool
 ) -> list[MetricPair]:
     before, after = ({each.label: each for each in side} for side in (baseline, candidate))
     return [MetricPair(k, before.get(k), after.get(k), is_comparable) for k in before | after]

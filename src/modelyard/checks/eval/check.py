@@ -207,7 +207,9 @@ class Eval(Check[EvalCheck, EvalMeasurement]):
             yield KeyMetric(f"Eval {_METRIC_NAMES[key]}", m[key], "{:.3f}", "higher")
 
     def describe_workload(self, evidence: Evidence) -> str:
-        return f"{pluralize(int(evidence.metrics['cases']), 'case')} of {evidence.details['file']}"
+        cases, digest = int(evidence.metrics["cases"]), evidence.details.get("file_digest")
+        version = f" (digest {digest[:8]})" if digest else ""
+        return f"{pluralize(cases, 'case')} of {evidence.details['file']}{version}"
 
     def table(self, evidence: Evidence) -> Table | None:
         header = ["eval slice", "cases", "score"]

@@ -13,7 +13,7 @@ from modelyard.checks.eval.graders import GRADERS
 from modelyard.checks.eval.graders.base import Response
 from modelyard.core.text import pluralize
 from modelyard.schemas.checks import EvalCheck
-from modelyard.schemas.evals import EvalCase
+from modelyard.schemas.evals import EvalCase, digest_in
 from modelyard.schemas.evidence import Evidence, Verdict
 from modelyard.schemas.images import abbreviated
 
@@ -92,6 +92,7 @@ def to_evidence(result: EvalMeasurement, config: EvalCheck) -> Evidence:
         warnings=[*result.warnings, *_warnings(result, config)],
         details={
             "file": result.file,
+            "file_digest": digest_in(config.file or ""),
             "results": result.results_id,
             "release": result.release.name,
             "compared_with": result.compared_with,
