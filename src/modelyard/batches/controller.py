@@ -17,11 +17,11 @@ from modelyard.pipeline.services import Services
 from modelyard.runtime.supervisor import Task, every, on_change
 from modelyard.schemas.batches import FILE_SECONDS, BatchStatus
 from modelyard.schemas.keys import Usage
-from modelyard.storage.files import STRAY_SECONDS
 from modelyard.storage.tables.base import now
 from modelyard.storage.tables.batches import AttemptRow, BatchRow, FileRow, RequestRow, UnitRow
 
 _CLEANUP_SECONDS = 30
+_FILE_CLOCK_LAG_SECONDS = 0.1  # Modification times come from a coarser clock.
 _RECHECK_WINDOW = timedelta(days=7)
 
 
@@ -132,10 +132,10 @@ class BatchController:
     async def _clean_up(self) -> None:
         """Delete expired files and old requests, one unit per transaction to keep locks short."""
         # With a single server, no file from before its start can still be in use as a draft.
-        age = STRAY_SECONDS if self._database.can_be_shared else time.time() - self._started
+        before = 0 if self._database.can_be_shared else self._started - _FILE_CLOCK_LAG_SECONDS
         store = self._services.store.files
         known = await self._database.write(lambda session: files.remove_expired(session, store))
-        await asyncio.to_thread(store.remove_strays, known, min(age, STRAY_SECONDS))
+        await asyncio.to_thread(store.remove_strays, known, before)
         while await self._database.write(_purge_one_unit):  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 

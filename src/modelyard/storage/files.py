@@ -34,9 +34,13 @@ class Files:
     def remove(self, name: str) -> None:
         (self._folder / name).unlink(missing_ok=True)
 
-    def remove_strays(self, known: Collection[str], age: float = STRAY_SECONDS) -> None:
-        """Remove old files that a crash orphaned. A recent one may be about to get its row."""
+    def remove_strays(self, known: Collection[str], before: float = 0) -> None:
+        """Remove the files that a crash orphaned. A recent one may be about to get its row.
+
+        A file is old enough after a day, or if it was written `before` that Unix time.
+        """
+        cutoff = max(before, time.time() - STRAY_SECONDS)
         for path in self._folder.glob("*"):
             with suppress(FileNotFoundError):
-                if path.name not in known and time.time() - path.stat().st_mtime > age:
+                if path.name not in known and path.stat().st_mtime < cutoff:
                     path.unlink()

@@ -31,8 +31,8 @@ class S3Files(Files):
         self._bucket.remove(f"files/{name}")
         super().remove(name)
 
-    def remove_strays(self, known: Collection[str], age: float = STRAY_SECONDS) -> None:
-        super().remove_strays((), age)
+    def remove_strays(self, known: Collection[str], before: float = 0) -> None:
+        super().remove_strays((), before)
         for name, info in self._bucket.list_objects("files/").items():
             if name not in known and info.age > STRAY_SECONDS:
                 self.remove(name)
