@@ -247,7 +247,8 @@ def test_no_other_module_parses_a_file_of_records_itself():
     assert modules_that_use(*parsers, "records.read_records", "csv.reader", "csv.DictReader") == {
         "core/record_files.py",
         "arena/vote_files.py",  # Votes are not prompts.
-        "batches/intake.py",  # This and the next read OpenAI's request lines.
+        "batches/intake.py",  # This and the next two read OpenAI's request lines.
+        "batches/answers.py",
         "client/request_files.py",
     }
 

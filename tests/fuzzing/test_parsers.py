@@ -35,8 +35,11 @@ def test_no_input_crashes_hangs_or_exhausts_memory(name, effort, tmp_path):
     (words := tmp_path / "words").write_text("".join(f'"{word}"\n' for word in escaped))
     options = "-seed=1", f"-dict={words}", f"-artifact_prefix={tmp_path}/", effort, *CAPS
 
+    # A shell starts it, or else it would inherit this process's peak memory as its own.
+    shell = "sh", "-c", '"$@"; exit', "sh"
+
     done = subprocess.run(
-        [sys.executable, "-m", "tests.fuzzing.targets", name, *options, corpus],
+        [*shell, sys.executable, "-m", "tests.fuzzing.targets", name, *options, corpus],
         capture_output=True,
         text=True,
         errors="replace",

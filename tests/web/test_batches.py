@@ -14,7 +14,7 @@ from modelyard.storage.tables.base import now
 from modelyard.storage.tables.batches import UnitRow, WorkerRow
 from tests.support.batches import chats, ended, submit
 from tests.support.browser import MARKUP, PHONE, answer_dialogs, press
-from tests.support.servers import eventually
+from tests.support.servers import HELLO, eventually
 
 
 @pytest.fixture
@@ -55,6 +55,24 @@ def test_an_uploaded_file_becomes_a_batch_with_a_preview_and_a_csv(
         ("b", "", True),
         ("c", f"'={MARKUP}", False),
     ]
+
+
+@pytest.mark.parametrize(
+    ("url", "body"),
+    [
+        ("/v1/messages", {"messages": HELLO, "max_tokens": 4}),
+        ("/v1/responses", {"input": "Hello!"}),
+    ],
+)
+def test_the_csv_has_the_text_of_every_dialects_reply(url, body, release, site, engine, name):
+    release()
+    engine.behave(pieces=["Hi."])
+    batch = ended(site.openai, submit(site.openai, [body | {"model": name}], url))
+
+    text = site.http.get(f"/ui/batches/{batch.id}/answers.csv").content.decode("utf-8-sig")
+
+    (row,) = csv.DictReader(io.StringIO(text))
+    assert (row["input"], row["output"]) == ("Hello!", "Hi.")
 
 
 def test_a_bad_upload_is_explained_and_cannot_read_the_servers_files(release, site, name, tmp_path):

@@ -4,6 +4,7 @@ import ast
 import re
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
 
 import modelyard
@@ -128,6 +129,26 @@ def test_a_submitter_edits_a_failed_release_of_uploaded_files(
     press(page, "Edit and release again", "link")
     press(page, "Release")
     expect(page.get_by_role("status")).to_contain_text(f"because {made.id} already has that spec")
+
+
+@pytest.mark.parametrize(
+    "generation",
+    [
+        {"persona": {}},
+        {"chat_template": "{{ x }}{{ messages }}", "chat_template_kwargs": {"x": [None]}},
+    ],
+)
+def test_a_refilled_form_keeps_dotted_names_empty_tables_and_nulls(
+    generation, release, site, open_page
+):
+    first = release(tags={"git.commit": "abc"}, generation=generation)
+    page = open_page(f"new?like={first.id}")
+
+    page.get_by_label("Note").fill("Again")
+    press(page, "Release")
+
+    expect(page.locator("h1")).to_contain_text(":v2")
+    assert site.client.show(f"{first.model}:v2").spec == first.spec | {"note": "Again"}
 
 
 def test_advice_says_when_a_limit_comes_from_the_policy(release, site, name):

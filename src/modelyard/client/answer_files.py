@@ -135,7 +135,7 @@ def answer_row(request: Any, result: Any) -> dict[str, str]:
         roles = [message.get("role") for message in prompt[:-1] if isinstance(message, dict)]
         prompt = last.get("content", prompt) if roles in ([], ["system"]) else prompt
     items = body.get("choices") or body.get("data") or body.get("results") or ()
-    outputs = [_main_output(each) for each in items]
+    outputs = [_main_output(each) for each in items] or _block_outputs(body)
     cells = (
         request["custom_id"],
         abbreviated(prompt),
@@ -159,3 +159,10 @@ def _main_output(item: dict[str, Any]) -> Any:
     return next(
         (item[key] for key in ("text", "label", "entities", "embedding") if key in item), item
     )
+
+
+def _block_outputs(body: dict[str, Any]) -> list[Any]:
+    """Return the texts and tool calls of a reply from the Messages or the Responses API."""
+    items = body.get("content") or body.get("output") or ()
+    answers = (item for item in items if item["type"] not in ("thinking", "reasoning"))
+    return [part.get("text", part) for item in answers for part in item.get("content") or [item]]

@@ -10,7 +10,7 @@ from modelyard.client.eval_files import read_eval_file
 from modelyard.core.errors import ModelyardError
 from modelyard.core.lanes import run_in_lane
 from modelyard.core.text import toml_table
-from modelyard.core.validation import assignments, dotted, merged, nested, parse
+from modelyard.core.validation import assignments, dotted, merged, parse
 from modelyard.pipeline import records
 from modelyard.pipeline.services import Services
 from modelyard.pipeline.submission import submit
@@ -27,6 +27,8 @@ from modelyard.storage.tables.releases import ReleaseRow
 
 router = APIRouter(prefix="/ui/new")
 
+Table = dict[str, Any]
+
 _EVAL_KEY = "checks.eval.file"
 _FIELDS = (
     *("source", "name", "quant", "note", "base", "original"),
@@ -38,9 +40,10 @@ _FIELDS = (
 async def show_form(request: Request, services: Server, name: str = "", like: str = "") -> Response:
     form = {"name": name}
     if row := await _find(services, like):
-        keys = {k: v for k, v in _keys_of(row).items() if _is_toml(v)} | {"name": row.model}
-        form = {key: str(keys.pop(key)) for key in _FIELDS if key in keys}
-        form |= {"like": row.ref, "more": tomli_w.dumps(nested(keys), multiline_strings=True)}
+        table, _ = _split_spec(row)
+        fields = {key: _pop(table, key) for key in _FIELDS} | {"name": row.model}
+        form = {key: str(value) for key, value in fields.items() if value is not None}
+        form |= {"like": row.ref, "more": tomli_w.dumps(table, multiline_strings=True)}
     return await _form_page(request, services, form)
 
 
@@ -66,7 +69,7 @@ async def submit_release(request: Request, services: Server, caller: Anyone) -> 
 def _submission(form: dict[str, str], like: ReleaseRow | None) -> Submission:
     """An earlier release supplies the files that were uploaded for it, and its keys with nulls."""
     fields = assignments(Spec, [f"{key}={form[key]}" for key in _FIELDS if form.get(key)])
-    table = merged(nested(_keys_with_nulls(like)), toml_table(form.get("more", ""), "The spec"))
+    table = merged(_split_spec(like)[1], toml_table(form.get("more", ""), "The spec"))
     return Submission(spec=parse(Spec, merged(table, fields)), uploads=_uploads_of(like))
 
 
@@ -85,13 +88,31 @@ async def _find(services: Services, ref: str) -> ReleaseRow | None:
     return await services.database.read(lambda s: records.find(s, ref)) if ref else None
 
 
-def _keys_of(row: ReleaseRow) -> dict[str, Any]:
+def _split_spec(row: ReleaseRow | None) -> tuple[Table, Table]:
     """Leave out the sweep, since the release's own swept values are among its other keys."""
-    return dotted(row.spec.model_dump(mode="json", exclude_defaults=True, exclude={"sweep"}))
+    spec = row.spec.model_dump(mode="json", exclude_defaults=True, exclude={"sweep"}) if row else {}
+    return _split(spec)
 
 
-def _keys_with_nulls(row: ReleaseRow | None) -> dict[str, Any]:
-    return {k: v for k, v in _keys_of(row).items() if not _is_toml(v)} if row else {}
+def _split(table: Table) -> tuple[Table, Table]:
+    """Return the keys that TOML can express, and the rest."""
+    plain: Table = {}
+    rest: Table = {}
+    for key, value in table.items():
+        if _is_toml(value):
+            plain[key] = value
+        elif isinstance(value, dict):
+            plain[key], rest[key] = _split(value)
+        else:
+            rest[key] = value
+    return plain, rest
+
+
+def _pop(table: Table, key: str) -> Any:
+    *parents, last = key.split(".")
+    for name in parents:
+        table = table.get(name, {})
+    return table.pop(last, None)
 
 
 def _is_toml(value: Any) -> bool:
@@ -119,6 +140,6 @@ async def _form_page(
         notices=notices,
         earlier_error=like and like.error,
         uploaded=list(_uploads_of(like)),
-        kept_keys=list(_keys_with_nulls(like)),
+        kept_keys=list(dotted(_split_spec(like)[1])),
         quants=dict.fromkeys([AUTO, *QUANTS, *ENCODER_QUANTS]),
     )
