@@ -120,18 +120,6 @@ def test_labels_are_transformers_own_alone_or_beside_a_long_text(yard):
     assert (long["truncated"], "truncated" in alone) == (True, False)
 
 
-def test_the_playground_says_when_a_score_is_for_part_of_a_text(yard, visit):
-    page = visit(yard.client.sign_in_link().url)
-    page.goto(f"{yard.url}/ui/playground?model=sentiment")
-
-    for text, warnings in (("Good.", 0), ("so " * 900, 1)):
-        page.get_by_label("Text").fill(text)
-        page.keyboard.press("Enter")
-
-        expect(page.locator("#result table")).to_be_visible()
-        expect(page.get_by_text("saw only the first part")).to_have_count(warnings)
-
-
 def test_reranking_gives_transformers_scores_best_first(yard):
     query, documents = "Who met the engineers?", [TEXTS[1], TEXTS[0], TEXTS[2] * 90]
     tokenizer = transformers.AutoTokenizer.from_pretrained(SOURCES["reranker"])
@@ -356,3 +344,16 @@ def test_the_python_client_calls_each_task(yard):
         2
     ]
     assert call.tokenize("embedder", TEXTS[0]) == tokenizer(SOURCES["embedder"]).encode(TEXTS[0])
+
+
+# This is last, because the browser keeps an event loop running until the module ends.
+def test_the_playground_says_when_a_score_is_for_part_of_a_text(yard, visit):
+    page = visit(yard.client.sign_in_link().url)
+    page.goto(f"{yard.url}/ui/playground?model=sentiment")
+
+    for text, warnings in (("Good.", 0), ("so " * 900, 1)):
+        page.get_by_label("Text").fill(text)
+        page.keyboard.press("Enter")
+
+        expect(page.locator("#result table")).to_be_visible()
+        expect(page.get_by_text("saw only the first part")).to_have_count(warnings)
