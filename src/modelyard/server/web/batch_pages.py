@@ -53,11 +53,15 @@ async def show_batch(
     def read(session: Session) -> dict[str, Any]:
         row = files.find(session, BatchRow, id, caller)
         units = records.units(session, row, after, _PAGE_SIZE + 1)
-        return {
-            "progress": progress_of(session, row),
+        values = {
+            "progress": (progress := progress_of(session, row)),
             "units": units[:_PAGE_SIZE],
             "more": len(units) > _PAGE_SIZE,
             "stored": _stored_files(session, row),
+        }
+        if progress.has_ended:  # Its preview comes from its files.
+            return values
+        return values | {
             "answers": answers.so_far(session, row, _PREVIEW_ROWS, errors=False),
             "errors": answers.so_far(session, row, _PREVIEW_ROWS, errors=True),
         }
