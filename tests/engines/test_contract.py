@@ -2,6 +2,7 @@
 
 import re
 from contextlib import aclosing
+from dataclasses import replace
 
 import httpx2
 import psutil
@@ -130,9 +131,11 @@ async def test_only_seeded_sampling_is_reproducible(replica):
 
 
 async def test_temperature_zero_is_greedy(replica):
-    assert await replies(replica, temperature=0, seed=1) == await replies(
-        replica, temperature=0, seed=2
-    )
+    (alone,) = await replies(replica, temperature=0, seed=1)
+
+    several = await replies(replica, n=2, temperature=0, seed=2)
+
+    assert several == [alone, replace(alone, index=1)]
 
 
 async def test_a_logit_bias_forces_a_token(replica):

@@ -19,7 +19,7 @@ from modelyard.engines.vllm import Vllm
 from modelyard.engines.vllm.replica import VllmReplica
 from modelyard.packaging.architectures import architecture_of
 from modelyard.schemas.checkpoint import Shape
-from modelyard.schemas.generation import Options, collect_replies
+from modelyard.schemas.generation import Options, Sampling, collect_replies
 from modelyard.schemas.launch import ResourceOverrides
 from tests.support.fake_nvml import patch_nvml
 
@@ -161,6 +161,23 @@ async def test_more_logit_biases_than_vllm_survives_are_never_sent(limit, ignore
         await generate(limit + 1)
     assert refusal.value.is_a(Code.INVALID_REQUEST)
     assert sent == [1024]
+
+
+@pytest.mark.parametrize("greedy", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
+async def test_several_greedy_replies_are_generated_once_at_temperature_zero(greedy):
+    sent = []
+
+    async def events(path, body):
+        sent.append((body["n"], body["temperature"], body["top_p"]))
+        yield {"choices": [{"index": 0, "token_ids": [7], "finish_reason": "length"}]}
+
+    vocabulary = SimpleNamespace(end_tokens=[], piece=lambda id: b"a")
+    replica = VllmReplica(SimpleNamespace(events=events), vocabulary)
+
+    replies = await collect_replies(replica.generate([1], Options(Sampling(**greedy), n=2)))
+
+    assert sent == [(1, 0, 1)]
+    assert [(each.text, each.finish) for each in replies] == [("a", "length")] * 2
 
 
 def test_recurrent_states_are_added_to_the_cache_and_limit_the_default_slots():

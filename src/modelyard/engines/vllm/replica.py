@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from modelyard.client.folders import read_json
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.engines.connection import ReplicaConnection, engine_failed
 from modelyard.engines.vocabulary import Vocabulary
-from modelyard.schemas.generation import Delta, Finish, Options, Token
+from modelyard.schemas.generation import Delta, Finish, Options, Sampling, Token
 from modelyard.schemas.layout import CONFIG
 
 _MIN_LOGIT_BIAS = -100  # vLLM accepts nothing lower.
@@ -35,6 +36,32 @@ class VllmReplica:
         return None
 
     async def generate(self, prompt: list[int], options: Options) -> AsyncGenerator[Delta, None]:
+        copies = 1
+        if _is_greedy(options.sampling):
+            # vLLM refuses several greedy replies. Its filters keep every token that ties for the
+            # top, which is common in bf16, so only a temperature of 0 is greedy there.
+            sampling = options.sampling.model_copy(update={"temperature": 0, "top_p": None})
+            copies, options = options.n, replace(options, n=1, sampling=sampling)
+        async with aclosing(self._stream(prompt, options)) as deltas:
+            async for delta in deltas:
+                for index in range(delta.index, delta.index + copies):
+                    yield Delta(index, delta.text, list(delta.tokens), delta.count, delta.finish)
+
+    async def score(
+        self, ids: list[int], first: int, top: int
+    ) -> AsyncGenerator[list[Token], None]:
+        body = {"model": "model", "prompt": ids, "max_tokens": 1, "prompt_logprobs": top}
+        (choice,) = (await self._connection.call("/v1/completions", body))["choices"]
+        piece = self._vocabulary.piece
+
+        def token(id: int, entries: dict[str, Any]) -> Token:
+            scored = [Token(int(key), e["logprob"], piece(int(key))) for key, e in entries.items()]
+            best = sorted(scored, key=lambda each: -(each.logprob or 0))[:top]
+            return Token(id, entries[str(id)]["logprob"], piece(id), tuple(best))
+
+        yield list(map(token, ids[first:], choice["prompt_logprobs"][first:]))
+
+    async def _stream(self, prompt: list[int], options: Options) -> AsyncGenerator[Delta, None]:
         decoder = codecs.getincrementaldecoder("utf-8")
         unfinished = {index: decoder(errors="replace") for index in range(options.n)}
         eos_ids, piece = self._vocabulary.end_tokens, self._vocabulary.piece
@@ -55,23 +82,8 @@ class VllmReplica:
         if unfinished:
             raise engine_failed("ended the stream before the reply was finished")
 
-    async def score(
-        self, ids: list[int], first: int, top: int
-    ) -> AsyncGenerator[list[Token], None]:
-        body = {"model": "model", "prompt": ids, "max_tokens": 1, "prompt_logprobs": top}
-        (choice,) = (await self._connection.call("/v1/completions", body))["choices"]
-        piece = self._vocabulary.piece
-
-        def token(id: int, entries: dict[str, Any]) -> Token:
-            scored = [Token(int(key), e["logprob"], piece(int(key))) for key, e in entries.items()]
-            best = sorted(scored, key=lambda each: -(each.logprob or 0))[:top]
-            return Token(id, entries[str(id)]["logprob"], piece(id), tuple(best))
-
-        yield list(map(token, ids[first:], choice["prompt_logprobs"][first:]))
-
     def _request_body(self, prompt: list[int], options: Options) -> dict[str, Any]:
         sampling, eos_ids = options.sampling, self._vocabulary.end_tokens
-        is_top_p_zero = sampling.top_p == 0  # vLLM rejects that, and top_k=1 is equivalent.
         banned = eos_ids if options.ignore_eos else []
         bias = {**options.logit_bias, **dict.fromkeys(banned, _MIN_LOGIT_BIAS)}
         if len(bias) > MAX_LOGIT_BIASES:
@@ -89,7 +101,7 @@ class VllmReplica:
             "n": options.n,
             "max_tokens": sampling.max_tokens,
             "temperature": 1 if sampling.temperature is None else sampling.temperature,
-            "top_k": 1 if is_top_p_zero else max(sampling.top_k or 0, 0),
+            "top_k": max(sampling.top_k or 0, 0),
             "top_p": sampling.top_p or 1,
             "min_p": sampling.min_p or 0,
             "presence_penalty": sampling.presence_penalty or 0,
@@ -119,6 +131,10 @@ class VllmReplica:
         logprobs = choice["logprobs"]
         rows = zip(ids, logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
         return [Token(id, logprob, piece(id), top_tokens(top)) for id, logprob, top in rows]
+
+
+def _is_greedy(sampling: Sampling) -> bool:
+    return 0 in (sampling.temperature, sampling.top_p) or 1 in (sampling.top_k, sampling.min_p)
 
 
 def _structured_outputs(options: Options) -> dict[str, Any] | None:
