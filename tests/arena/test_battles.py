@@ -153,6 +153,7 @@ def test_feedback_on_any_reply_shows_on_the_board_with_intervals(arena, tiny, na
     printed = arena.run("arena", "board", name).stdout
     assert "67% (21% to 94%) of 3" in printed
     assert "\ufffd[31mToo curt." in printed
+    assert "not a release of any model" in arena.run("arena", "board", "--anchor", "v1").stderr
     for wrong in ("chatcmpl-123", streamed[:-9] + "01"[streamed[-9] == "0"] + streamed[-8:]):
         with pytest.raises(ModelyardError, match="not a reply id"):
             api.feedback(wrong, thumb="up")

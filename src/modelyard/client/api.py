@@ -14,7 +14,7 @@ from modelyard.client.exports import export_release
 from modelyard.client.folders import locate
 from modelyard.client.inference import InferenceClient
 from modelyard.client.regression import RegressionClient
-from modelyard.client.specs import load_spec, resolve_eval_paths
+from modelyard.client.specs import SOURCE_KEYS, load_spec, resolve_eval_paths
 from modelyard.client.transport import Transport, checked_url, part
 from modelyard.client.uploads import upload
 from modelyard.core.errors import Code, ModelyardError
@@ -284,7 +284,7 @@ class Client:
         if file := spec.checks.eval.file:
             stored = {"checks": {"eval": {"file": self.evals.upload(file)}}}
             spec = parse(Spec, merged(spec.model_dump(exclude_defaults=True), stored))
-        sources = spec.source, spec.original, spec.base, spec.draft_model
+        sources = (getattr(spec, key) for key in SOURCE_KEYS)
         local_paths = [name for name in sources if name and Path(name).is_absolute()]
         uploads = {
             name: upload(self._transport, locate(Path(name), spec.quant), on_upload)

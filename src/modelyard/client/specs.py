@@ -28,7 +28,7 @@ def load_spec(
         )
     spec = parse(Spec, table)
     expand_sweep(spec)  # This validates the sweep's values too.
-    for name in (spec.source, spec.original, spec.base, spec.draft_model):
+    for name in [getattr(spec, key) for key in SOURCE_KEYS]:
         if name and Path(name).is_absolute():
             located = locate(Path(name), spec.quant if name == spec.source else None)
             if not spec.base and (base := _local_base(named_base(located), located.folder)):

@@ -45,6 +45,9 @@ def board(model: OptionalModel = None, anchor: Anchor = None, as_json: Json = Fa
     def call(client: "Client") -> dict[str, Any]:
         names = [model] if model else [each.name for each in client.models()]
         anchors = {name: anchor for name in names if model or f"{anchor}".startswith(f"{name}:")}
+        if anchor and not anchors:
+            message = f"The anchor {anchor:.100} is not a release of any model."
+            raise ModelyardError(Code.NOT_FOUND, message, "Name it as model:v3.")
         return {"boards": [client.arena.board(name, anchor=anchors.get(name)) for name in names]}
 
     call_and_print(call, lambda result: print_boards(result["boards"]), as_json)

@@ -13,6 +13,7 @@ from rich.text import Text
 from modelyard.cli.connection import Connection
 from modelyard.cli.output import err, plain, styled, tell
 from modelyard.core.progress import Progress
+from modelyard.runtime.scheduler import WAITING_FOR
 from modelyard.schemas.release import Release, Stage
 from modelyard.schemas.status import StageStatus
 
@@ -65,7 +66,7 @@ def _log_lines(id: str) -> Iterator[Show]:
             is_new = seen.get(stage.name) != stage.status
             is_quiet = time.monotonic() - printed_at > _QUIET_SECONDS
             seen[stage.name] = stage.status
-            wait = stage.detail if stage.detail.startswith("Waiting for ") else ""
+            wait = stage.detail if stage.detail.startswith(WAITING_FOR) else ""
             is_new_wait, waits[stage.name] = wait and wait != waits.get(stage.name), wait
             if is_new_wait:
                 more = f". {wait}"
