@@ -7,7 +7,25 @@ from modelyard.runtime import supervisor
 from tests.support.servers import UNCHECKED, running
 
 
-@pytest.mark.parametrize("ending", [RuntimeError("broken"), None])
+async def fail():
+    raise RuntimeError("broken")
+
+
+async def stop():
+    pass
+
+
+async def await_cancelled_work():
+    (work := asyncio.Future()).cancel()
+    await work
+
+
+async def fail_in_a_task_group():
+    async with asyncio.TaskGroup() as group:
+        group.create_task(fail())
+
+
+@pytest.mark.parametrize("ending", [fail, stop, await_cancelled_work, fail_in_a_task_group])
 async def test_a_task_that_ends_is_logged_and_restarted_beside_the_others(
     ending, monkeypatch, caplog
 ):
@@ -19,15 +37,14 @@ async def test_a_task_that_ends_is_logged_and_restarted_beside_the_others(
         if starts.count("flaky") == 2:
             restarted.set()
             await asyncio.Future()
-        if ending:
-            raise ending
+        await ending()
 
     async def steady():
         starts.append("steady")
         await asyncio.Future()
 
     tasks = asyncio.create_task(supervisor.supervise({"flaky": flaky, "steady": steady}))
-    await restarted.wait()
+    await asyncio.wait_for(restarted.wait(), 5)
     tasks.cancel()
     await asyncio.wait([tasks])
 

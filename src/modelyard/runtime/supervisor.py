@@ -28,14 +28,23 @@ async def supervise(tasks: Mapping[str, Task]) -> None:
 
 async def _keep_running(name: str, task: Task) -> None:
     logger.debug("The task '%s' started.", name)
+    current = asyncio.current_task()
+    assert current
     while True:
         try:
-            await task()
-            logger.error("The task '%s' stopped, and will be restarted.", name)
+            # Before Python 3.13, a TaskGroup that fails can leave its task marked as cancelling.
+            # So each run has a task of its own.
+            await asyncio.ensure_future(task())
+        except asyncio.CancelledError:
+            if current.cancelling():
+                raise
+            logger.error("The task '%s' awaited cancelled work, and will be restarted.", name)
         except Exception as error:
             log_failure(error, f"The task '{name}'")
-            if (current := asyncio.current_task()) and current.cancelling():
-                return  # It failed while it was being cancelled.
+        else:
+            logger.error("The task '%s' stopped, and will be restarted.", name)
+        if current.cancelling():
+            return  # It failed or returned while it was being cancelled.
         await asyncio.sleep(RESTART_SECONDS)
 
 
