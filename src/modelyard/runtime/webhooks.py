@@ -44,10 +44,12 @@ async def deliver(database: Database, settings: Settings) -> None:
     ):
         if (failure := await _send(settings, row.body)) and row.tries < MAX_ATTEMPTS:
             logger.warning("The webhook %s. The event will be sent again.", failure)
-        else:
-            await database.write(
-                lambda session: session.execute(delete(WebhookEventRow).filter_by(id=row.id))
-            )
+            continue
+        if failure:
+            logger.error("The webhook %s. The event %s is dropped.", failure, row.body["event"])
+        await database.write(
+            lambda session: session.execute(delete(WebhookEventRow).filter_by(id=row.id))
+        )
 
 
 async def _send(settings: Settings, event: Any) -> str | None:
