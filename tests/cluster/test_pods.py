@@ -14,9 +14,9 @@ from modelyard.jobs.specs import PackageAndStoreJob, PackageJob
 from modelyard.schemas.checkpoint import Checkpoint, File, Inputs, Shape
 from modelyard.schemas.launch import Command
 from modelyard.targets.base import JobState
-from modelyard.targets.kubernetes import manifests, names
+from modelyard.targets.kubernetes import conditions, manifests, names
 from modelyard.targets.kubernetes.jobs import Job
-from modelyard.targets.kubernetes.manifests import NAME
+from modelyard.targets.kubernetes.manifests import JOB_CONTAINER, NAME
 from tests.support.cluster import DEPLOY
 
 GB = 10**9
@@ -147,6 +147,22 @@ async def test_pulling_the_image_counts_toward_the_start_limit_and_not_the_silen
         await watch_states([(60, pulling)], max_silence=60, max_wait=0.01)
     with pytest.raises(ModelyardError, match="no progress"):
         await watch_states([(0.1, pulling), (60, JobState([], None))], 0.01, max_wait=60)
+
+
+@pytest.mark.parametrize(
+    ("injected", "own", "status"), [(0, 3, 3), (143, 0, 0), (2, None, 2), (0, None, -9)]
+)
+def test_an_injected_container_does_not_hide_a_jobs_exit_status(injected, own, status):
+    def container(name, code):
+        return {"name": name, "state": {} if code is None else {"terminated": {"exitCode": code}}}
+
+    pod_status = {
+        "phase": "Failed" if status else "Succeeded",
+        "initContainerStatuses": [container("mesh-proxy", injected)],
+        "containerStatuses": [container(JOB_CONTAINER, own)],
+    }
+
+    assert conditions.ending_of({"status": pod_status}) == (status, "")
 
 
 def test_the_compose_file_passes_the_hub_token_without_requiring_it():

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from modelyard.targets.base import describe_exit
-from modelyard.targets.kubernetes.manifests import PORT, Object
+from modelyard.targets.kubernetes.manifests import JOB_CONTAINER, PORT, Object
 
 _IMAGE_PULL_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _TRANSIENT_REASONS = ("ContainerCreating", "PodInitializing", "CrashLoopBackOff")
@@ -80,13 +80,12 @@ def ending_of(pod: Object) -> tuple[int, str] | None:
     """Return a finished job pod's exit status and any known cause, or None if it is not done."""
     if _status(pod).get("phase") not in ("Succeeded", "Failed"):
         return None
-    states = [
-        container.get("state", {}).get("terminated") for container in _container_statuses(pod)
-    ]
-    terminated = next(filter(None, states), {"exitCode": _SIGKILL_EXIT_CODE})
-    return _exit_status(terminated), "It ran out of memory." if _is_oom_killed(
-        terminated
-    ) else obstacle_to(pod)
+    # A cluster may inject containers. Their status counts only if the job's own never ran.
+    states = {c["name"]: c.get("state", {}).get("terminated") for c in _container_statuses(pod)}
+    failures = (state for state in states.values() if state and state["exitCode"])
+    terminated = states.get(JOB_CONTAINER) or next(failures, {"exitCode": _SIGKILL_EXIT_CODE})
+    cause = "It ran out of memory." if _is_oom_killed(terminated) else obstacle_to(pod)
+    return _exit_status(terminated), cause
 
 
 def failure_of(service: Object) -> str:
