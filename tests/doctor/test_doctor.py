@@ -7,6 +7,7 @@ import pytest
 from modelyard.core import machine
 from modelyard.core.settings import Settings
 from modelyard.doctor import builds, resources
+from modelyard.engines.llamacpp import LlamaCpp
 from tests.support.mock_server import mock_server
 from tests.support.packaged import Packaged
 from tests.support.servers import eventually, modelyard
@@ -97,6 +98,13 @@ def test_a_build_without_the_cpus_simd_instructions_is_a_warning(llama_cpp):
     assert (bundled.level, missing.level) == ("ok", "problem")
     # conda-forge's build uses no AVX instructions.
     assert generic.level == ("warning" if "avx2" in machine.cpu_flags() else "ok")
+
+
+def test_a_misspelled_llama_server_is_probed_itself_and_not_by_its_library(tmp_path):
+    (tmp_path / "libggml-cpu.so").touch()
+    program = str(tmp_path / "lama-server")
+
+    assert LlamaCpp(Settings(llama_server=program)).probe_command() == [program, "--version"]
 
 
 def test_reserved_but_unused_huge_pages_are_a_warning(tmp_path, monkeypatch):

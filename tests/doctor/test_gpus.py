@@ -117,6 +117,23 @@ def test_a_gpu_that_reports_no_memory_is_assigned_only_with_gpu_gb(gpu_gb, visib
     assert claim.env == {"CUDA_VISIBLE_DEVICES": visible}
 
 
+@pytest.mark.parametrize(
+    ("result", "seconds", "said"),
+    [("803", 60, "error 803"), ("__import__('time').sleep(60)", 0.05, "did not initialize")],
+)
+def test_a_cuda_that_fails_or_hangs_is_a_warning(result, seconds, said, monkeypatch):
+    library = f"type('Library', (), dict(cuInit=lambda flags: {result}))"
+    fake = f"import ctypes; ctypes.CDLL = lambda name: {library}"
+    monkeypatch.setattr(gpu, "_CUDA_PROBE", fake + gpu._CUDA_PROBE)
+    monkeypatch.setattr(gpu, "_CUDA_PROBE_SECONDS", seconds)
+    patch_nvml(monkeypatch, [H100])
+
+    _, cuda = gpu.check_gpus(Settings())
+
+    assert cuda.level == "warning"
+    assert said in cuda.summary
+
+
 def test_a_driver_version_mismatch_is_a_problem_and_lists_no_gpus(monkeypatch, caplog):
     patch_nvml(monkeypatch, [H100], pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
 

@@ -14,11 +14,18 @@ from modelyard.core.machine import mig_instances, nvml_devices
 from modelyard.core.settings import Settings
 from modelyard.engines.vllm import Vllm
 from modelyard.schemas.doctor import Finding
+from modelyard.targets.base import describe_exit
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA_VENDOR_ID, _DISPLAY_CLASS = "0x10de", "0x03"
 _DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-_CUDA_PROBE = "import ctypes, sys; sys.exit(ctypes.CDLL(sys.argv[1]).cuInit(0))"
+# The error is printed, since CUDA's codes do not fit in an exit status.
+_CUDA_PROBE = """
+import ctypes, sys
+if code := ctypes.CDLL(sys.argv[1]).cuInit(0):
+    sys.exit(f"cuInit returned error {code}")
+"""
+_CUDA_PROBE_SECONDS = 120
 
 
 def check_gpus(settings: Settings) -> Iterator[Finding]:
@@ -102,12 +109,16 @@ def _check_vllm_driver(vllm: Vllm) -> Iterator[Finding]:
 
 
 def _check_cuda() -> Finding:
-    probe = subprocess.run(
-        [sys.executable, "-c", _CUDA_PROBE, _DRIVER_LIBRARY], capture_output=True, text=True
-    )
+    argv = [sys.executable, "-c", _CUDA_PROBE, _DRIVER_LIBRARY]
+    try:
+        probe = subprocess.run(argv, capture_output=True, text=True, timeout=_CUDA_PROBE_SECONDS)
+    except subprocess.TimeoutExpired:
+        summary = f"CUDA did not initialize within {_CUDA_PROBE_SECONDS} seconds."
+        remedy = "Restart the machine, or reinstall the driver."
+        return Finding(name="CUDA", level="warning", summary=summary, remedy=remedy)
     if not probe.returncode:
         return Finding(name="CUDA", level="ok", summary=f"{_DRIVER_LIBRARY} loads and initializes.")
-    cause = probe.stderr.strip().rpartition("\n")[2] or f"cuInit returned error {probe.returncode}"
+    cause = probe.stderr.strip().rpartition("\n")[2] or f"cuInit {describe_exit(probe.returncode)}"
     summary = f"CUDA cannot be used: {cause:.200}."
     remedy = "Install the driver's libraries, or add their folder to LD_LIBRARY_PATH."
     return Finding(name="CUDA", level="warning", summary=summary, remedy=remedy)

@@ -19,12 +19,13 @@ def llama_server_probe(program: Path) -> list[str]:
     Its build flags are in a ggml-cpu library beside it. A build with several variants of that
     library picks one at run time, so it only has to load.
     """
-    bin_folder = Path(shutil.which(program) or program).resolve().parent
+    found = shutil.which(program)
+    bin_folder = Path(found or program).resolve().parent
     libraries = [
         file
         for folder in (bin_folder, bin_folder.parent / "lib")
         for file in folder.glob("*ggml-cpu.*")
     ]
-    if not libraries:
+    if not (found and libraries):
         return [str(program), "--version"]
     return [sys.executable, "-c", _LIBRARY_PROBE, str(libraries[0]), *SIMD_FLAGS]
