@@ -37,12 +37,12 @@ def offload(planned: Launch, argv: list[str], gpus: int | None, environment: Env
     raise ModelyardError(
         Code.UNSUPPORTED,
         "The spec asks for a GPU, and this build of llama.cpp sees none.",
-        "See docs/gpus.md for a build that does. In a cluster, only vLLM is given GPUs.",
+        "See docs/gpus.md for a build that does. In a cluster, llama.cpp is given no GPU.",
     )
 
 
 def _list_devices(argv: list[str], environment: Environment) -> list[tuple[str, str]]:
-    """Return each device's backend and name. That takes a second, so it needs a reason."""
+    """Return each device's backend and name. The probe is slow, so it runs only if needed."""
     settings = environment.settings
     may_have_one = settings.llama_server or machine.gpus() or sys.platform == "darwin"
     if not may_have_one or settings.gpu_gb == 0:
