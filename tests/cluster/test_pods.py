@@ -169,3 +169,21 @@ def test_the_compose_file_passes_the_hub_token_without_requiring_it():
     compose = yaml.safe_load((DEPLOY.parent / "compose.yaml").read_text())
 
     assert compose["services"]["server"]["environment"]["HF_TOKEN"] == "${HF_TOKEN:-}"
+
+
+async def test_a_job_loses_no_line_when_its_log_is_rotated_between_connections(monkeypatch):
+    logs = [["a", "b"], ["a", "b", "c"], ["d"]]
+    pod = {"metadata": {"name": "pod", "ownerReferences": [{"uid": ""}]}}
+    monkeypatch.setattr("modelyard.targets.kubernetes.jobs._RECONNECT_SECONDS", 0)
+
+    async def seen(kind):
+        return {"job": {"pod": pod}} if logs else {}
+
+    async def log(*_, **__):
+        for line in logs.pop(0):
+            yield line
+
+    job = Job(SimpleNamespace(seen=seen, log=log), {"metadata": {"labels": {NAME: "job"}}})
+    await job._follow_log("pod")
+
+    assert list(job._lines) == ["a", "b", "c", "d"]

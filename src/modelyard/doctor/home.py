@@ -50,11 +50,12 @@ def check_database(settings: Settings, *, thorough: bool) -> Finding:
         return _run_probe("database", lambda: _probe_database_server(settings))
     if not (file := Path(settings.database.removeprefix("sqlite:///"))).exists():
         return Finding(name="database", level="ok", summary="There is no database yet.")
-    status = "ok"
     try:
         with closing(sqlite3.connect(file, timeout=10)) as connection:
-            (version,) = connection.execute("SELECT version_num FROM alembic_version").fetchone()
-            if thorough:
+            latest = "SELECT max(version_num) FROM alembic_version"
+            (version,) = connection.execute(latest).fetchone()
+            status = "ok" if version else "it has no schema version"
+            if version and thorough:
                 (status,) = connection.execute("PRAGMA quick_check(1)").fetchone()
     except sqlite3.Error as error:
         status = str(error)

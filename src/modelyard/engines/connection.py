@@ -115,10 +115,17 @@ class ReplicaConnection:
                 self._url + path, data=to_json(body), headers=headers
             ) as response:
                 if response.status != 200:
-                    raise _parse_error(json.loads(await response.read()))
+                    raise _error_of(response.status, await response.read())
                 yield response
         except (aiohttp.ClientError, json.JSONDecodeError, UnicodeDecodeError) as error:
             raise engine_failed(f"stopped answering ({type(error).__name__})") from None
+
+
+def _error_of(status: int, body: bytes) -> ModelyardError:
+    try:
+        return _parse_error(json.loads(body))
+    except ValueError:
+        return engine_failed(f"returned a {status} that is not JSON")
 
 
 def _parse_error(body: Any) -> ModelyardError:

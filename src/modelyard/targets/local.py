@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modelyard.core import machine
+from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.machine import Hardware
 from modelyard.core.processes import ownership_env
 from modelyard.core.settings import Settings
@@ -83,7 +84,11 @@ class LocalEnvironment(Environment):
         return str(Path(found).absolute()) if found else None
 
     def program_version(self, name: str, read: Callable[[], str], *, gpu: bool = False) -> str:
-        return read()
+        try:
+            return read()
+        except (OSError, subprocess.SubprocessError) as error:
+            message = f"Cannot read the version of {name}: {error!s:.200}"
+            raise ModelyardError(Code.INVALID_SETTINGS, message, "Check that it runs.") from None
 
     def probe(self, argv: list[str]) -> str:
         try:

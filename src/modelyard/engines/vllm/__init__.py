@@ -106,6 +106,7 @@ class Vllm(Engine):
             return 0
         if is_cpu_build or requested == 0 or (requested or 1) > present:
             why = "this is its CPU build" if present and is_cpu_build else f"it has {present}"
+            why = "the spec has gpus = 0" if requested == 0 else why
             raise ModelyardError(
                 Code.UNSUPPORTED,
                 f"vLLM needs {pluralize(requested or 1, 'GPU')}, but {why}.",

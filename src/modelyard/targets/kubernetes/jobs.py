@@ -59,11 +59,13 @@ class Job:
 
     async def _follow_log(self, name: str) -> None:
         """Follow the log until the pod ends. On reconnecting, skip the lines already read."""
-        lines_read = 0
+        first_line, lines_read = None, 0
         while pod := await self._pod():
             had_ended, line_number = conditions.ending_of(pod), 0
             with suppress(ModelyardError):
                 async for line in self._cluster.log(name, JOB_CONTAINER, follow=True):
+                    if line_number == 0 and line != first_line:  # The kubelet rotated the log.
+                        first_line, lines_read = line, 0
                     if (line_number := line_number + 1) > lines_read:
                         lines_read = line_number
                         self._lines.append(line)
