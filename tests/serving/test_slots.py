@@ -1,8 +1,11 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
 from modelyard import ModelyardError
+from modelyard.core.settings import Settings
+from modelyard.serving.pool import ReplicaPool
 from modelyard.serving.ready_replica import ReadyReplica
 from modelyard.serving.slots import Slots
 
@@ -68,3 +71,15 @@ async def test_a_request_cancelled_just_as_it_is_admitted_holds_no_slot(cancel_f
     await asyncio.wait([queued])
 
     assert (replica.busy, slots.running, slots.waiting) == (0, 0, 0)
+
+
+async def test_a_pool_that_has_just_been_closed_queues_nothing():
+    host = SimpleNamespace(target=None, settings=Settings())
+    pool = ReplicaPool(SimpleNamespace(slots=1), None, host)
+
+    pool.close()
+
+    with pytest.raises(ModelyardError) as raised:
+        async with asyncio.timeout(0.5):
+            await pool.ready()
+    assert raised.value.code == "unavailable"

@@ -64,6 +64,7 @@ class ReplicaPool:
         self._warming: dict[Address, asyncio.Task[None]] = {}
         self._deaths: list[str] = []
         self._stamp: object = None
+        self._is_closed = False
         self._log_lines: deque[str] = deque(maxlen=200)
         self._last_ready = self._last_unqueued = self._last_all_needed = time.monotonic()
         self._watcher = asyncio.create_task(self._watch())
@@ -149,6 +150,7 @@ class ReplicaPool:
 
     def close(self) -> None:
         """Stop watching and reject the queued requests. The replicas keep running."""
+        self._is_closed = True
         for task in (self._watcher, *self._warming.values()):
             task.cancel()
         self._slots.replicas.clear()
@@ -306,7 +308,7 @@ class ReplicaPool:
         timeout = self._settings.replica_start_seconds
         if self.ready_count:
             return None
-        if self._watcher.done():
+        if self._is_closed or self._watcher.done():
             return _stopped()
         if self._deaths and self._have_weights_changed():  # They may have been rebuilt.
             return None
