@@ -284,3 +284,18 @@ def test_any_names_make_a_short_and_safe_header():
 
 def test_a_refused_field_is_found_after_any_number_of_unknown_ones():
     assert refusal(**dict.fromkeys(map(str, range(99)), 1), min_tokens=3).param == "min_tokens"
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [("/v1/responses", {"input": "Hi"}), ("/v1/messages", {"messages": [HELLO], "max_tokens": 9})],
+)
+def test_a_seed_of_minus_one_is_random_in_every_dialect(path, fields):
+    request = REQUESTS[path].parse(json.dumps({"model": "m", "seed": -1} | fields).encode())
+
+    assert request.to_neutral().options.sampling.seed is None
+
+
+@pytest.mark.parametrize("prompt", [[5, -100], [[5], [2**32]]])
+def test_a_number_that_cannot_be_a_token_id_is_refused(prompt):
+    assert refusal(COMPLETIONS, prompt=prompt, echo=True).param == "prompt"

@@ -12,14 +12,14 @@ from modelyard.schemas.generation import (
     Message,
     Options,
     ReasoningEffort,
-    Sampling,
     StopStrings,
     TemplateOptions,
     TemplateVariables,
 )
 from modelyard.serving.protocol.anthropic_renderer import MessagesRenderer, anthropic_error
-from modelyard.serving.protocol.base import Json, Renderer, TextApiRequest
+from modelyard.serving.protocol.base import Json, Renderer, SamplingFields, TextApiRequest
 from modelyard.serving.protocol.chats import ToolChoice, build_chat, function_tool, join_texts
+from modelyard.serving.protocol.field_tables import CACHE_HINT, FROM_REPLY
 from modelyard.serving.protocol.fields import (
     FieldTable,
     Harmless,
@@ -34,8 +34,6 @@ from modelyard.serving.text_endpoint import PreparedRequest, TextRequest
 
 _ONLY_CUSTOM_TOOLS = "Use tools with an input_schema, which the client runs"
 _STATELESS = Refused("The server stores no messages, so send the whole conversation.")
-_FROM_REPLY = Harmless("It describes an earlier reply, and the model does not read it.")
-_CACHE_HINT = Harmless("Prefix caching is automatic.")
 _NAMES = {
     "reasoning_effort": "thinking or output_config.effort",
     "response_format": "output_config.format",
@@ -44,11 +42,11 @@ _NAMES = {
 
 
 class ContentBlock(WireModel):
-    other_fields: ClassVar[FieldTable] = {"cache_control": _CACHE_HINT}
+    other_fields: ClassVar[FieldTable] = {"cache_control": CACHE_HINT}
 
 
 class TextBlock(ContentBlock):
-    other_fields: ClassVar[FieldTable] = dict.fromkeys(("citations", "parsed_output"), _FROM_REPLY)
+    other_fields: ClassVar[FieldTable] = dict.fromkeys(("citations", "parsed_output"), FROM_REPLY)
 
     type: Literal["text"]
     text: str
@@ -77,7 +75,7 @@ class ThinkingBlock(ContentBlock):
 
 class ToolUseBlock(ContentBlock):
     other_fields: ClassVar[FieldTable] = {
-        "caller": _FROM_REPLY,
+        "caller": FROM_REPLY,
         "toolset_name": Refused(f"{_ONLY_CUSTOM_TOOLS}."),
     }
 
@@ -131,7 +129,7 @@ class AnthropicMessage(WireModel):
 
 class AnthropicTool(WireModel):
     other_fields: ClassVar[FieldTable] = {
-        "cache_control": _CACHE_HINT,
+        "cache_control": CACHE_HINT,
         "eager_input_streaming": Harmless("A call is sent whole, once it has been parsed."),
         "input_examples": Refused("Put the examples in the description.", neutral=([],)),
         "defer_loading": Refused("Every tool is shown to the model.", neutral=(False,)),
@@ -192,14 +190,14 @@ class MessagesMetadata(WireModel):
     user_id: str | None = None
 
 
-class CountTokensRequest(Sampling, TextApiRequest):
+class CountTokensRequest(SamplingFields, TextApiRequest):
     """A request for a message, which needs no `max_tokens` if its tokens are only counted."""
 
     operation = "count_message_tokens"
     api_key_header = "x-api-key"
     client_header = "anthropic-version"
     other_fields: ClassVar[FieldTable] = {
-        "cache_control": _CACHE_HINT,
+        "cache_control": CACHE_HINT,
         "diagnostics": Harmless("It only asks why a cache missed."),
         **dict.fromkeys(("service_tier", "speed"), Harmless("There is one tier.")),
         **dict.fromkeys(

@@ -8,9 +8,11 @@ into that format. An entry in the `REQUESTS` registry gives it a path.
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
+from pydantic import field_validator
+
 from modelyard.core.errors import ModelyardError
 from modelyard.core.validation import parse_json
-from modelyard.schemas.generation import Delta, Prepared
+from modelyard.schemas.generation import Delta, Prepared, Sampling
 from modelyard.serving.protocol.fields import WireModel, header_value, take_unknown_fields
 from modelyard.serving.text_endpoint import PreparedRequest, TextRequest
 
@@ -78,6 +80,15 @@ class ApiRequest(RequestBody):
     def describe_model(cls, model: Json) -> Json:
         """Return an entry of `/v1/models`, with any keys that this dialect's clients also need."""
         return model
+
+
+class SamplingFields(Sampling):
+    """The sampling parameters that every dialect's request takes."""
+
+    @field_validator("seed")
+    @classmethod
+    def _unset_random_seed(cls, seed: int | None) -> int | None:
+        return None if seed == -1 else seed  # It means random in vLLM and llama.cpp.
 
 
 class Renderer(ABC):

@@ -12,6 +12,7 @@ def _each(names: str, rule: Harmless | Refused) -> FieldTable:
 
 CACHE_HINT = Harmless("Prefix caching is automatic.")
 COPIED = Harmless("A client copied it from an earlier reply.")
+FROM_REPLY = Harmless("It describes an earlier reply, and the model does not read it.")
 TEXT_ONLY = Refused("Send only text.")
 FUNCTIONS_ONLY = Refused("Use a tool of type function.")
 _USE_TOOLS = "Use 'tools' and 'tool_choice'."

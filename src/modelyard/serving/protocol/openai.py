@@ -13,15 +13,11 @@ from modelyard.schemas.generation import (
     Message,
     Options,
     ReasoningEffort,
-    Sampling,
     TemplateOptions,
     TemplateVariables,
 )
 from modelyard.serving.protocol import field_tables
-from modelyard.serving.protocol.base import (
-    Renderer,
-    TextApiRequest,
-)
+from modelyard.serving.protocol.base import Renderer, SamplingFields, TextApiRequest
 from modelyard.serving.protocol.chats import (
     ToolArguments,
     ToolChoice,
@@ -168,7 +164,7 @@ class StreamOptions(WireModel):
     include_usage: bool | None = None
 
 
-class GenerationRequest(Sampling, ConstraintFields, TextApiRequest):
+class GenerationRequest(SamplingFields, ConstraintFields, TextApiRequest):
     other_fields: ClassVar[FieldTable] = field_tables.GENERATION
 
     n: int | None = Field(None, ge=1, le=MAX_CHOICES)
@@ -190,7 +186,6 @@ class GenerationRequest(Sampling, ConstraintFields, TextApiRequest):
         if self.n_predict != -1:
             self.max_tokens = self._either("max_tokens", "n_predict")
         self.repetition_penalty = self._either("repetition_penalty", "repeat_penalty")
-        self.seed = None if self.seed == -1 else self.seed  # Random, in vLLM and llama.cpp.
         bias, ignore_eos = self.logit_bias or {}, bool(self.ignore_eos)
         return self.constrain(
             Options(self, self.n or 1, logprobs, bias, ignore_eos, streamed=bool(self.stream))
@@ -289,6 +284,11 @@ class CompletionRequest(GenerationRequest):
         if len(prompts) * (self.n or 1) > MAX_CHOICES:
             message = f"The request asks for more than {MAX_CHOICES} completions."
             raise ModelyardError(Code.INVALID_REQUEST, message, "Send fewer prompts at once.")
+        for ids in prompts:
+            if isinstance(ids, list) and ids and not (min(ids) >= 0 and max(ids) < 2**31):
+                message = "'prompt' has a token id that is outside the vocabulary."
+                hint = "Send ids from this model's tokenizer."
+                raise ModelyardError(Code.INVALID_REQUEST, message, hint, param="prompt")
         return TextRequest(prompts, self.options(), echo=bool(self.echo))
 
     def renderer(self, reply_id: str, prepared: PreparedRequest) -> Renderer:

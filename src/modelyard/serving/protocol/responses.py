@@ -10,11 +10,16 @@ from modelyard.schemas.generation import (
     MAX_TOOLS,
     Options,
     ReasoningEffort,
-    Sampling,
     TemplateOptions,
     TemplateVariables,
 )
-from modelyard.serving.protocol.base import Json, Renderer, TextApiRequest, error_body
+from modelyard.serving.protocol.base import (
+    Json,
+    Renderer,
+    SamplingFields,
+    TextApiRequest,
+    error_body,
+)
 from modelyard.serving.protocol.chats import (
     ToolArguments,
     ToolChoice,
@@ -22,6 +27,7 @@ from modelyard.serving.protocol.chats import (
     function_tool,
     join_texts,
 )
+from modelyard.serving.protocol.field_tables import CACHE_HINT, FROM_REPLY
 from modelyard.serving.protocol.fields import FieldTable, Harmless, Refused, WireModel, with_names
 from modelyard.serving.protocol.responses_renderer import ResponsesRenderer
 from modelyard.serving.protocol.transcript import Transcript, decode_reasoning
@@ -31,8 +37,6 @@ from modelyard.serving.text_endpoint import PreparedRequest, TextRequest
 _STATELESS = "The server stores no responses, so send the whole conversation in 'input'"
 _ONLY_FUNCTIONS = "Use tools of type function, which the client runs"
 _LOGPROBS, _ENCRYPTED_REASONING = "message.output_text.logprobs", "reasoning.encrypted_content"
-_FROM_REPLY = Harmless("It describes an earlier reply, and the model does not read it.")
-_CACHE_HINT = Harmless("Prefix caching is automatic.")
 _NAMES = {"reasoning_effort": "reasoning.effort", "response_format": "text.format"}
 
 _TextType = Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
@@ -40,8 +44,8 @@ _TextType = Literal["input_text", "output_text", "reasoning_text", "summary_text
 
 class InputText(WireModel):
     other_fields: ClassVar[FieldTable] = {
-        **dict.fromkeys(("annotations", "logprobs", "parsed"), _FROM_REPLY),
-        "prompt_cache_breakpoint": _CACHE_HINT,
+        **dict.fromkeys(("annotations", "logprobs", "parsed"), FROM_REPLY),
+        "prompt_cache_breakpoint": CACHE_HINT,
     }
 
     type: _TextType
@@ -57,11 +61,11 @@ def _text_of(parts: list[InputText] | None) -> str:
 
 
 class InputItem(WireModel):
-    other_fields: ClassVar[FieldTable] = dict.fromkeys(("id", "status"), _FROM_REPLY)
+    other_fields: ClassVar[FieldTable] = dict.fromkeys(("id", "status"), FROM_REPLY)
 
 
 class InputMessage(InputItem):
-    other_fields: ClassVar[FieldTable] = {"phase": _FROM_REPLY}
+    other_fields: ClassVar[FieldTable] = {"phase": FROM_REPLY}
 
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
@@ -87,7 +91,7 @@ class InputReasoning(InputItem):
 
 class InputFunctionCall(InputItem):
     other_fields: ClassVar[FieldTable] = {
-        **dict.fromkeys(("caller", "parsed_arguments"), _FROM_REPLY),
+        **dict.fromkeys(("caller", "parsed_arguments"), FROM_REPLY),
         "namespace": Refused(f"{_ONLY_FUNCTIONS}."),
     }
 
@@ -217,7 +221,7 @@ class ReasoningSettings(WireModel):
     summary: Literal["auto", "concise", "detailed"] | None = None
 
 
-class ResponsesRequest(Sampling, TextApiRequest):
+class ResponsesRequest(SamplingFields, TextApiRequest):
     operation = "create_response"
     other_fields: ClassVar[FieldTable] = {
         **dict.fromkeys(("previous_response_id", "conversation"), Refused(f"{_STATELESS}.")),
@@ -235,7 +239,7 @@ class ResponsesRequest(Sampling, TextApiRequest):
         "service_tier": Harmless("There is one tier."),
         "stream_options": Harmless("Its only option pads events."),
         **dict.fromkeys(
-            ("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"), _CACHE_HINT
+            ("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"), CACHE_HINT
         ),
     }
 
