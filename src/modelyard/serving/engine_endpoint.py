@@ -84,10 +84,8 @@ class EngineEndpoint(TextEndpoint):
         other = replace(self, generation=generation)
         return replace(other, prompter=self.prompter.configured(generation, other.max_input_tokens))
 
-    async def prepare(
-        self, prompt: Prompt | list[int], tools: Sequence[Tool] = (), lead: str = ""
-    ) -> Prepared:
-        return await self._prepare(prompt, tools, lead, NO_TEMPLATE_OPTIONS)
+    async def prepare(self, prompt: Prompt | list[int], tools: Sequence[Tool] = ()) -> Prepared:
+        return await self._prepare(prompt, tools, "", NO_TEMPLATE_OPTIONS)
 
     async def prepare_chat(self, chat: Chat, options: Options) -> tuple[Prepared, Options]:
         """Force a required tool call by opening it in the prompt and constraining the rest."""

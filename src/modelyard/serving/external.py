@@ -80,7 +80,7 @@ class ExternalEndpoint(TextEndpoint):
         estimate = round(len(text) / self.capabilities.characters_per_token)
         return self.capabilities.framing_tokens + estimate
 
-    async def prepare(self, prompt: Any, tools: Sequence[Tool] = (), lead: str = "") -> Prepared:
+    async def prepare(self, prompt: Any, tools: Sequence[Tool] = ()) -> Prepared:
         if isinstance(prompt, str):
             return Prepared([], text=prompt)
         if tools or not all(isinstance(m, dict) and not m.get("tool_calls") for m in prompt):

@@ -82,13 +82,8 @@ class TextEndpoint(ABC):
         """Return the prompt's length in tokens, or else an estimate. Call it from a thread."""
 
     @abstractmethod
-    async def prepare(
-        self, prompt: Prompt | list[int], tools: Sequence[Tool] = (), lead: str = ""
-    ) -> Prepared:
-        """Prepare one prompt without calling the model, or raise a ModelyardError.
-
-        `lead` is text that the reply is forced to start with.
-        """
+    async def prepare(self, prompt: Prompt | list[int], tools: Sequence[Tool] = ()) -> Prepared:
+        """Prepare one prompt without calling the model, or raise a ModelyardError."""
 
     @abstractmethod
     async def prepare_chat(self, chat: Chat, options: Options) -> tuple[Prepared, Options]:
