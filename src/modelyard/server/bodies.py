@@ -26,13 +26,18 @@ _MAX_ITEMS_ENCODED_APART = 32
 async def read_body(request: Request, model: type[M]) -> M:
     """Return the request's JSON body as a `model`, or raise a ModelyardError."""
     body, parse = await request.body(), getattr(model, "parse", partial(parse_json, model))
-    if len(body) <= _MAX_INLINE_BYTES and _count_values(body) <= _MAX_INLINE_VALUES:
+    if is_small_body(body):
         parsed: M = parse(body)
     else:
         parsed = await run_in_lane("body", _parse_large, parse, body)
     if isinstance(parsed, RequestBody) and (record := request.scope.get("record")):
         record.unknown_fields = parsed.unknown_fields
     return parsed
+
+
+def is_small_body(body: bytes) -> bool:
+    """Return whether a body is cheap enough to parse and translate on the event loop."""
+    return len(body) <= _MAX_INLINE_BYTES and _count_values(body) <= _MAX_INLINE_VALUES
 
 
 def _parse_large(parse: Callable[[bytes], M], body: bytes) -> M:

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from modelyard.core.lanes import run_in_lane
 from modelyard.schemas.arena import CAPTURE_HEADER
-from modelyard.server.bodies import read_body
+from modelyard.server.bodies import is_small_body, read_body
 from modelyard.server.gateway.admission import USER_HEADER, admit, takes
 from modelyard.server.gateway.responses import GenerationResponse
 from modelyard.server.parameters import services_of
@@ -15,8 +15,6 @@ from modelyard.serving.protocol.openai import ChatRequest
 from modelyard.serving.protocol.registry import REQUESTS, TOKEN_COUNTS, dialect_of
 from modelyard.serving.router import Route, not_serving
 from modelyard.serving.text_endpoint import TextEndpoint, TextRequest
-
-_MAX_INLINE_BYTES = 16_000
 
 
 def build_router() -> APIRouter:
@@ -64,8 +62,8 @@ def _counter(kind: type[TextApiRequest]) -> Callable[[Request], Awaitable[Json]]
 async def _admit(request: Request, body: TextApiRequest) -> tuple[Route, TextEndpoint, TextRequest]:
     route = await admit(request, body.model, body.user)
     endpoint = await services_of(request).router.endpoint(route, TextEndpoint)
-    is_large = len(await request.body()) > _MAX_INLINE_BYTES
-    neutral = await run_in_lane("body", body.to_neutral) if is_large else body.to_neutral()
+    is_small = is_small_body(await request.body())
+    neutral = body.to_neutral() if is_small else await run_in_lane("body", body.to_neutral)
     return route, endpoint, neutral
 
 
