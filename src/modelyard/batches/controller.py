@@ -134,7 +134,9 @@ class BatchController:
         # With a single server, no file from before its start can still be in use as a draft.
         before = 0 if self._database.can_be_shared else self._started - _FILE_CLOCK_LAG_SECONDS
         store = self._services.store.files
-        known = await self._database.write(lambda session: files.remove_expired(session, store))
+        for name in await self._database.write(files.delete_expired_rows):
+            await asyncio.to_thread(store.remove, name)
+        known = await self._database.read(files.names)
         await asyncio.to_thread(store.remove_strays, known, before)
         while await self._database.write(_purge_one_unit):  # noqa: ASYNC110
             await asyncio.sleep(0.01)

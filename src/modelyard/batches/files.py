@@ -68,11 +68,15 @@ def page(
     return list(rows[:limit]), len(rows) > limit
 
 
-def remove_expired(session: Session, store: Files) -> set[str]:
-    """Delete expired files, and return the names of the remaining ones."""
-    for row in session.scalars(select(FileRow).where(FileRow.expires_at < now())):
+def delete_expired_rows(session: Session) -> list[str]:
+    """Return the names of the expired files, for the caller to remove once this has committed."""
+    expired = session.scalars(select(FileRow).where(FileRow.expires_at < now())).all()
+    for row in expired:
         session.delete(row)
-        store.remove(row.name)
+    return [row.name for row in expired]
+
+
+def names(session: Session) -> set[str]:
     return set(session.scalars(select(FileRow.name)))
 
 
