@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from datetime import timedelta
 
-from sqlalchemy import func, select
+from sqlalchemy import ColumnElement, func, select, true
 from sqlalchemy.orm import Session
 
 from modelyard.batches import trust
@@ -19,15 +19,22 @@ OFFLINE_AFTER = timedelta(seconds=20)
 
 def list_workers(session: Session) -> list[Worker]:
     """Return the workers in descending order of credit, without those that were removed."""
+    return sorted(_describe(session, true()), key=lambda worker: -worker.credit)
+
+
+def _describe(session: Session, condition: ColumnElement[bool]) -> list[Worker]:
+    """Return the listed workers whose rows meet the condition."""
+    is_wanted = condition & WorkerRow.removed_at.is_(None)
     by = AttemptRow.worker_id, AttemptRow.outcome, AttemptRow.validity
     sums = select(*by, func.count(), func.sum(AttemptRow.credit)).group_by(*by)
+    sums = sums.join(AttemptRow.worker).where(is_wanted)
     counts = defaultdict[int | None, Counter[str]](Counter)
     credit = defaultdict[int | None, float](float)
     for id, outcome, validity, count, earned in session.execute(sums):
         counts[id][validity or outcome or "in_progress"] += count
         credit[id] += float(earned)
-    listed = select(WorkerRow, KeyRow.revoked_at).join(KeyRow).where(WorkerRow.removed_at.is_(None))
-    found = [
+    listed = select(WorkerRow, KeyRow.revoked_at).join(KeyRow).where(is_wanted)
+    return [
         Worker(
             id=row.id,
             key=row.key,
@@ -43,12 +50,11 @@ def list_workers(session: Session) -> list[Worker]:
         )
         for row, revoked_at in session.execute(listed)
     ]
-    return sorted(found, key=lambda worker: -worker.credit)
 
 
 def remove_worker(session: Session, id: int) -> Worker:
     """Take a worker off the list. Its attempts stay with their batches, for audits."""
-    if not (worker := next((each for each in list_workers(session) if each.id == id), None)):
+    if not (worker := next(iter(_describe(session, WorkerRow.id == id)), None)):
         raise ModelyardError(Code.NOT_FOUND, f"There is no worker {id}.", "List the workers.")
     if worker.state in ("working", "idle"):
         raise ModelyardError(
