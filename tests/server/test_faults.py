@@ -1,6 +1,7 @@
 """The gateway in front of an engine that is slow, busy or dying."""
 
 import asyncio
+import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import httpx2
 import openai
 import pytest
 
+from modelyard.server import recording
 from tests.support.fake_engine import FakeEngine
 from tests.support.servers import HELLO, KEY, UNCHECKED, engines_of, eventually, running, statuses
 
@@ -50,6 +52,18 @@ def test_generation_ends_when_the_client_disconnects(stream, engine, server):
 
     assert eventually(lambda: engine.events("abandoned"), seconds=10)
     assert server.ask("one", max_tokens=1).usage.completion_tokens == 1
+
+
+def test_a_client_that_leaves_while_sending_its_body_is_no_server_error(server, monkeypatch):
+    outcomes = []
+    monkeypatch.setattr(recording, "_annotate_span", lambda _, __, r: outcomes.append(r.outcome))
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\n"
+
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as connection:
+        connection.sendall(f"{head}Content-Length: 99\r\n\r\n{{".encode())
+
+    eventually(lambda: set(outcomes) - {"ok"})
+    assert outcomes[-1] == "client_left"
 
 
 def test_a_client_that_leaves_the_queue_never_reaches_the_engine(engine, server):

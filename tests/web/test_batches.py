@@ -91,6 +91,16 @@ def test_a_bad_upload_is_explained_and_cannot_read_the_servers_files(release, si
     assert not list((site.home / "files").glob("draft-*"))
 
 
+def test_a_refused_form_keeps_the_choice_of_no_model_and_takes_one_file(release, site):
+    release()
+
+    refused = upload(site, "", "a.csv", b"name\nAda\n")
+    two = site.http.post("/v1/files", files=[("file", b"{}")] * 2, data={"purpose": "batch"})
+
+    assert '<option value="" selected>' in refused.text
+    assert two.status_code == 400
+
+
 def test_a_cancelled_batch_counts_what_never_ran_apart_from_failures(
     release, site, engine, name, open_page
 ):

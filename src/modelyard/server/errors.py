@@ -6,6 +6,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Scope
 
@@ -58,6 +59,11 @@ def handle_errors(app: FastAPI) -> None:
         message = f"{request.method} {request.url.path:.200}: {error.detail}."
         problem = ModelyardError(code, message, "/openapi.json lists the routes.")
         return error_response(problem, request.scope, error.status_code)
+
+    @app.exception_handler(ClientDisconnect)
+    async def on_disconnect(request: Request, error: ClientDisconnect) -> Response:
+        problem = ModelyardError(Code.CLIENT_LEFT, "The client disconnected.")
+        return await on_known_error(request, problem)
 
     @app.exception_handler(OSError)
     async def on_os_error(request: Request, error: OSError) -> Response:

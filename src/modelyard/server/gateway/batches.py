@@ -12,7 +12,6 @@ from modelyard.batches import files, lifecycle, records
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.validation import parse, parse_json
 from modelyard.schemas.batches import Batch, BatchRequest, Expiry, StoredFile
-from modelyard.schemas.keys import Caller
 from modelyard.server.gateway.admission import takes
 from modelyard.server.gateway.uploads import receive_upload
 from modelyard.server.parameters import Anyone, Server
@@ -26,12 +25,10 @@ router = APIRouter(prefix="/v1")
 @router.post("/files")
 async def create_file(request: Request, services: Server, caller: Anyone) -> StoredFile:
     """Upload a batch input file as multipart form data, with the parts `file` and `purpose`."""
-    if caller.is_ephemeral:
-        raise ModelyardError(Code.FORBIDDEN, "A flow cannot store files.", "Call its models.")
-    services.quotas.admit(caller)
     store = services.store.files
+    draft = store.draft()
     try:
-        fields = await receive_upload(request, draft := store.draft())
+        fields = await receive_upload(request, draft)
         if fields.get("purpose") != "batch":
             raise ModelyardError(
                 Code.UNSUPPORTED, "Only batch input files can be uploaded.", "Set purpose to batch."
@@ -112,7 +109,12 @@ async def list_batches(
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
 ) -> Json:
-    return _page(*await services.database.read(lambda s: batches_of(s, caller, after, limit)))
+    def read(session: Session) -> Json:
+        last = files.find(session, BatchRow, after, caller) if after else None
+        rows, has_more = files.page(session, files.owned(BatchRow, caller), BatchRow, last, limit)
+        return _page(list(map(records.to_batch, rows)), has_more)
+
+    return await services.database.read(read)
 
 
 @router.get("/batches/{id}", response_model_exclude_none=True)
@@ -130,14 +132,6 @@ async def cancel_batch(id: str, services: Server, caller: Anyone) -> Batch:
             lifecycle.cancel(files.find(session, BatchRow, id, caller))
         )
     )
-
-
-def batches_of(
-    session: Session, caller: Caller, after: str | None, limit: int
-) -> tuple[list[Batch], bool]:
-    last = files.find(session, BatchRow, after, caller) if after else None
-    rows, has_more = files.page(session, files.owned(BatchRow, caller), BatchRow, last, limit)
-    return list(map(records.to_batch, rows)), has_more
 
 
 def _page(items: Sequence[Batch | StoredFile], has_more: bool) -> Json:

@@ -8,25 +8,29 @@ from fastapi import Request
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
-from starlette.requests import ClientDisconnect
 
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.schemas.batches import FILE_LIMITS, MAX_FILE_BYTES
+from modelyard.server.parameters import services_of
 
 _MAX_FIELD_BYTES = 10_000
 _FORM_HINT = "Send the parts `file` and `purpose`, as multipart/form-data."
 
 
 async def receive_upload(request: Request, draft: Path) -> dict[str, str]:
-    """Write the part `file` to `draft`, and return its `filename` and the other parts."""
+    """Write the part `file` to `draft`, and return its `filename` and the other parts.
+
+    This counts as one request against the caller's rate limit.
+    """
+    if request.user.is_ephemeral:
+        raise ModelyardError(Code.FORBIDDEN, "A flow cannot store files.", "Call its models.")
+    services_of(request).quotas.admit(request.user)
     boundary = parse_options_header(request.headers.get("content-type"))[1].get(b"boundary", b"-")
     try:
         with await asyncio.to_thread(draft.open, "wb") as file:
             parser = MultipartParser(boundary, (parts := _FormReceiver(file)).callbacks())
             async for chunk in request.stream():
                 await asyncio.to_thread(parser.write, chunk)
-    except ClientDisconnect:
-        raise ModelyardError(Code.CLIENT_LEFT, "The client disconnected.") from None
     except FormParserError:
         raise ModelyardError(
             Code.INVALID_REQUEST, "The body is not a multipart form.", _FORM_HINT
@@ -37,19 +41,20 @@ async def receive_upload(request: Request, draft: Path) -> dict[str, str]:
             f"The file cannot be stored: {error.strerror}.",
             "Free some disk space.",
         ) from None
-    if not (parts.has_ended and "filename" in parts.fields):
+    if not parts.has_ended or parts.filename is None:
         raise ModelyardError(
             Code.INVALID_REQUEST, "The body does not contain a complete file.", _FORM_HINT
         )
     return {
         name: value.decode(errors="replace").replace("\0", "")
-        for name, value in parts.fields.items()
+        for name, value in (parts.fields | {"filename": parts.filename}).items()
     }
 
 
 class _FormReceiver:
     def __init__(self, file: BinaryIO) -> None:
         self.fields: dict[str, bytes] = {}
+        self.filename: bytes | None = None
         self.has_ended = False
         self._file, self._part_name, self._header, self._field_bytes = file, "", b"", 0
 
@@ -66,10 +71,16 @@ class _FormReceiver:
 
     def _on_header_end(self) -> None:
         (kind, options), self._header = parse_options_header(self._header), b""
-        if kind == b"form-data":
-            self._part_name = options.get(b"name", b"").decode(errors="replace")
-            if self._part_name == "file":
-                self.fields["filename"] = options.get(b"filename", b"upload")[:255]
+        if kind != b"form-data":
+            return
+        self._part_name = options.get(b"name", b"").decode(errors="replace")
+        if self._part_name != "file":
+            self.fields[self._part_name] = b""  # The parser reports no data for an empty part.
+        elif self.filename is None:
+            self.filename = options.get(b"filename", b"upload")[:255]
+        else:
+            message = "The form has more than one file."
+            raise ModelyardError(Code.INVALID_REQUEST, message, "Upload one file at a time.")
 
     def _on_part_data(self, data: bytes, start: int, end: int) -> None:
         if self._part_name != "file":

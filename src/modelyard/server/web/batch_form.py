@@ -40,9 +40,6 @@ async def usable_routes(services: Services, caller: Caller) -> dict[str, Route]:
 
 async def submit(request: Request, services: Services, caller: Caller, sent: dict[str, str]) -> str:
     """Create the batch and return its id. The fields go into `sent`, to be shown after an error."""
-    if caller.is_ephemeral:
-        raise ModelyardError(Code.FORBIDDEN, "A flow cannot store files.", "Call its models.")
-    services.quotas.admit(caller)
     store, routes = services.store.files, await usable_routes(services, caller)
     upload, requests = store.draft(), store.draft()
     try:
