@@ -152,6 +152,23 @@ def test_an_upload_ignores_repeated_and_out_of_order_parts(store):
     assert store.uploads.fetch(name).read_bytes() == b"abcdef"
 
 
+@with_stores(["folder"])
+def test_listing_uploads_skips_one_that_is_renamed_meanwhile(store, monkeypatch):
+    store.uploads.append(name := sha256(b"abc"), 3, 0, b"abc")
+    whole = store.uploads.fetch(name)
+    monkeypatch.setattr(Path, "glob", lambda *_: [whole.with_suffix(".partial"), whole])
+
+    assert store.uploads.idle(0) == {name: 3}
+
+
+@with_stores(["folder"])
+def test_a_stray_file_among_the_artifacts_is_not_one(store):
+    digest = publish(store).digest
+    store.folder(digest).with_name(".DS_Store").touch()
+
+    assert store.digests() == [digest]
+
+
 def on_s3_reply(store, listen):
     store._bucket._s3.meta.events.register("after-call.s3", listen)
 

@@ -1,6 +1,7 @@
 import asyncio
 import math
 import threading
+from contextlib import closing
 
 import pytest
 from alembic import command
@@ -208,3 +209,12 @@ async def test_no_other_work_can_take_the_databases_threads(database):
     finally:
         release.set()
         await asyncio.gather(*others, *writers)
+
+
+def test_a_file_that_is_not_a_database_is_reported(tmp_path):
+    (file := tmp_path / "test.db").write_text("not SQLite " * 100)
+
+    with closing(Database(f"sqlite:///{file}")) as damaged, pytest.raises(ModelyardError) as raised:
+        damaged.require_current()
+
+    assert raised.value.code == "unavailable"

@@ -92,7 +92,7 @@ class ArtifactStore:
         return False
 
     def digests(self) -> list[str]:
-        return sorted(f"sha256:{folder.name}" for folder in self._published.glob("*"))
+        return sorted(f"sha256:{path.name}" for path in self._published.glob("*") if path.is_dir())
 
     def publish(
         self, source: Path, contents: Contents, provenance: Provenance, progress: Progress
@@ -187,11 +187,7 @@ def parse_manifest(text: bytes, digest: str) -> Manifest | None:
 
 
 def damaged_error(what: str) -> ModelyardError:
-    return ModelyardError(
-        Code.UNAVAILABLE,
-        f"{what} is missing or damaged.",
-        _REBUILD_HINT,
-    )
+    return ModelyardError(Code.UNAVAILABLE, f"{what} is missing or damaged.", _REBUILD_HINT)
 
 
 def read_part(folder: Path, name: str) -> str:

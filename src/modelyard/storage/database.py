@@ -107,9 +107,12 @@ class Database:
 
     def version(self) -> str | None:
         """Return the schema's migration revision, or None if the database is empty."""
-        return self.read_now(
-            lambda s: MigrationContext.configure(s.connection()).get_current_revision()
-        )
+        try:
+            return self.read_now(
+                lambda s: MigrationContext.configure(s.connection()).get_current_revision()
+            )
+        except DatabaseError as error:  # The file is damaged, or is not a database.
+            raise self._failure(error) from None
 
     def require_current(self) -> None:
         if self.version() != ScriptDirectory(str(_MIGRATIONS)).get_current_head():

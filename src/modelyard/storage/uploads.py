@@ -4,12 +4,13 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from modelyard.core import machine
 from modelyard.core.errors import Code, ModelyardError
-from modelyard.core.files import sha256_of
+from modelyard.core.files import fsync, sha256_of
 from modelyard.core.text import format_bytes
 from modelyard.schemas.checkpoint import Upload
 
@@ -61,8 +62,13 @@ class Uploads:
 
     def idle(self, seconds: float) -> dict[str, int]:
         """Return the size of each upload, complete or partial, not written to for `seconds`."""
-        stats = {path.name: path.stat() for path in self._folder.glob("*")}
-        return {name: s.st_size for name, s in stats.items() if time.time() - s.st_mtime >= seconds}
+        sizes = {}
+        for path in self._folder.glob("*"):
+            with suppress(FileNotFoundError):  # A partial upload is renamed when it ends.
+                stat = path.stat()
+                if not seconds or time.time() - stat.st_mtime >= seconds:
+                    sizes[path.name] = stat.st_size
+        return sizes
 
     def remove(self, name: str) -> None:
         (self._folder / name).unlink(missing_ok=True)
@@ -72,6 +78,7 @@ class Uploads:
         if sha256_of(partial) != sha256:
             partial.unlink()
             raise checksum_mismatch()
+        fsync(partial)  # An upload that has its final name is never sent again.
         partial.rename(self.fetch(sha256))
 
     def _partial_path(self, sha256: str) -> Path:
