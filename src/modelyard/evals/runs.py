@@ -102,7 +102,8 @@ async def _run(services: Services, row: EvalRunRow) -> None:
 
     def save(session: Session, evidence: Evidence | None) -> bool:
         current = _find(session, row.id)
-        current.progress, current.detail = progress
+        if not current.finished:
+            current.progress, current.detail = progress
         if evidence:
             _finish(current, evidence)
         return current.finished
