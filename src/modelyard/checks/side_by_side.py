@@ -96,7 +96,10 @@ class SideBySide:
         """Yield each check that either release has run."""
         checks = {check.name: check for report in self._reports for check, _ in report.checks}
         for name, check in checks.items():
-            before, after = (_side(release, name) for release in self._releases)
+            before, after = (
+                _side(release.id, report, name)
+                for release, report in zip(self._releases, self._reports, strict=True)
+            )
             if {before.verdict, after.verdict} - {"", Verdict.SKIPPED}:
                 caveat = _caveat(before, after, check) if before.metrics and after.metrics else ""
                 metrics = _align(before.metrics, after.metrics, is_comparable=not caveat)
@@ -134,20 +137,20 @@ class SideBySide:
         return sorted(pairs, key=lambda pair: pair.baseline == pair.candidate)
 
 
-def _side(release: Release, name: str) -> _Side:
-    for check, evidence in ReleaseReport(release).checks:
+def _side(release: str, report: ReleaseReport, name: str) -> _Side:
+    for check, evidence in report.checks:
         if check.name == name and not evidence.metrics:
-            return _Side(release.id, evidence.verdict)
+            return _Side(release, evidence.verdict)
         if check.name == name:
             return _Side(
-                release.id,
+                release,
                 evidence.verdict,
                 list(check.key_metrics(evidence)),
                 check.describe_workload(evidence),
                 str(evidence.hardware or "") if check.is_timed else "",
                 bool(evidence.metrics.get("live_requests")),
             )
-    return _Side(release.id)
+    return _Side(release)
 
 
 def _caveat(a: _Side, b: _Side, check: AnyCheck) -> str:
