@@ -103,7 +103,10 @@ def test_the_policy_binds_new_releases_and_those_that_come_back(yard, release, n
 
     with pytest.raises(ModelyardError, match="policy requires"):
         release(checks=UNCHECKED)
-    assert yard.client.wait(yard.client.redeploy(early.id).id).status == "failed"
+    failed = yard.client.wait(yard.client.redeploy(early.id).id)
+    assert failed.status == "failed"
+    assert "policy" in failed.error.hint
+    assert "--max-kl" not in failed.error.hint
     with pytest.raises(ModelyardError, match="has not passed"):
         yard.client.promote(early.id)
 

@@ -70,6 +70,8 @@ class Check(ABC, Generic[C, M]):
     limit_type: ClassVar[type[BaseModel] | None] = None  # Its table in a policy, if it has one.
     tasks: ClassVar[tuple[Task, ...]] = GENERATING
     unused_keys: ClassVar[tuple[str, ...]] = ()  # Config keys that its tasks cannot use.
+    # The end of a failure's hint, which says how to loosen the check. A policy's limit drops it.
+    loosening_hint: ClassVar[str] = ""
     is_timed: ClassVar[bool] = False  # Whether it needs the machine to itself.
     in_releases: ClassVar[bool] = True  # `modelyard check` runs the same checks.
     in_suites: ClassVar[bool] = True

@@ -41,6 +41,7 @@ class Stress(Check[StressCheck, Latencies]):
         "p50 is the median, and p90 is the time within which 90% of the requests ended."
     )
     tasks, is_timed, in_suites = ALL_TASKS, True, False
+    loosening_hint = "Or raise --max-latency."
 
     @property
     def title(self) -> str:
@@ -117,7 +118,7 @@ class Stress(Check[StressCheck, Latencies]):
         summary += f" at percentile {percentile:g}"
         if limit and latency > limit:
             summary += f" is over the limit of {limit:g} s, after {measurement.attempts} attempts"
-            evidence.hint = "Use a smaller model or a faster machine. Or raise --max-latency."
+            evidence.hint = f"Use a smaller model or a faster machine. {self.loosening_hint}"
         else:
             evidence.verdict = Verdict.PASSED if limit else Verdict.MEASURED
         evidence.summary, evidence.details = f"{summary}.", {"latencies": latencies}

@@ -159,7 +159,8 @@ def _skip_measurement(
     seconds: float,
 ) -> None:
     """Record the failure of a check that has no limit. The release goes on serving."""
-    warning = f"The {name} check has no limit, so its failure changed nothing. {error}"
+    title = registry.named(check).title if check else name
+    warning = f"The {title} check has no limit, so its failure changed nothing. {error}"
     transitions.mark_stage(row, name, StageStatus.SKIPPED, warning, seconds)
     evidence = error_evidence(error).model_copy(update={"warnings": [warning]})
     transitions.record_evidence(row, check or name, evidence)
@@ -177,8 +178,8 @@ def _fail(
     if check and not error.is_a(Code.CHECK_FAILED):
         transitions.record_evidence(row, check, error_evidence(error))
     elif check and _is_limited_by_policy(session, row, check):
-        # A check's hint ends with a sentence that starts with "Or", if its limit can be loosened.
-        remedy = error.hint.partition(" Or ")[0]
+        failed = registry.find(check, row.inputs.task) or registry.named(check)
+        remedy = error.hint.removesuffix(failed.loosening_hint).rstrip()
         error = ModelyardError(error.code, error.message, f"{remedy} {_POLICY_HINT}".strip())
     transitions.record_error(row, error)
     reason = f"{name}: {error.message}"

@@ -39,6 +39,7 @@ from modelyard.serving.text_endpoint import TextEndpoint
 _TOKEN_BUDGETS = {"short": (1000, 8000), "long": (160, 1280)}
 _MIN_SCORED_TOKENS = 16  # On short prompts. Engines give none for half of a character.
 _SEGMENT_TOKENS = {"short": sampling.SHORT_REPLY, "long": 20}
+_LOOSENING_HINT = "Or accept the loss with --max-kl."
 
 Scorer = Callable[[ScoringRequest, Progress], Awaitable[ScoringResult]]
 TokenCheck = Callable[[ScoringResult], Awaitable[tokenization.TokenFindings]]
@@ -94,6 +95,7 @@ Context = CheckContext[FidelityCheck, KlMeasurement]
 
 class KlFidelity(BaseFidelity[KlMeasurement]):
     unused_keys = ("min_pcc", "max_error")
+    loosening_hint = _LOOSENING_HINT
     cached_as = "Figures", KlMeasurement
 
     def validate(
@@ -259,9 +261,11 @@ async def measure_kl(
         if short_tokens < _MIN_SCORED_TOKENS or not result.groups["long"].tokens:
             message = f"The engine gave {'too few' if short_tokens else 'no'} log probabilities."
             raise ModelyardError(Code.ENGINE_FAILED, message, "Use a newer llama.cpp.")
+        if is_first_round:
+            result.warnings = prompt_warnings
         if is_first_round and check_tokens:
             result.problems, token_warnings, result.notes = await check_tokens(scores)
-            result.warnings = prompt_warnings + token_warnings
+            result.warnings += token_warnings
     return result
 
 
@@ -335,7 +339,7 @@ def judge_kl(measurement: KlMeasurement, max_kl: float) -> Evidence:
         hint = "The adapter is not in these weights. Release the adapter's own folder."
     elif kl.mean > max_kl:
         summary = f"KL {format_against_limit(kl.mean, max_kl, 2)} from the original {over}"
-        hint = "Use more bits, with --quant q8_0 or bf16. Or accept the loss with --max-kl."
+        hint = f"Use more bits, with --quant q8_0 or bf16. {_LOOSENING_HINT}"
     elif long_kl.mean > max_kl:
         summary = f"KL {format_against_limit(long_kl.mean, max_kl, 2)} on long prompts {over}"
         hint = "Use more bits. If that does not help, check the RoPE and sliding window settings."

@@ -31,6 +31,7 @@ DEFAULT_MIN_PCC = 0.999
 _DEFAULT_MAX_ERROR, _MAX_BATCH_ERROR = 0.05, 0.001
 _MAX_ACTIVATION_ERROR = 1e-4
 _RESERVED_TOKENS = 40  # Reserved for special tokens, a prefix or a template.
+_LOOSENING_HINT = "Or accept the loss with checks.fidelity.min_pcc and max_error."
 
 Reference = Callable[[list[list[str]]], Awaitable[EncoderOutputs]]
 
@@ -61,6 +62,7 @@ Context = CheckContext[FidelityCheck, OutputComparison]
 class OutputFidelity(BaseFidelity[OutputComparison]):
     tasks = ENCODING
     unused_keys: ClassVar[tuple[str, ...]] = ("max_kl",)
+    loosening_hint = _LOOSENING_HINT
     cached_as = "OutputFigures", OutputComparison
     inputs_noun: ClassVar[str] = "texts"
 
@@ -209,7 +211,7 @@ def conclude(comparison: OutputComparison, check: FidelityCheck) -> Evidence:
         "batch_error": _MAX_BATCH_ERROR * comparison.largest,
     }
     verdict = Verdict.FAILED
-    hint = "Use --quant f32. Or accept the loss with checks.fidelity.min_pcc and max_error."
+    hint = f"Use --quant f32. {_LOOSENING_HINT}"
     if comparison.batch_error > limits["batch_error"]:
         summary = f"An output changes by {comparison.batch_error:.2g} in a batch"
         hint = "Use --quant f32. If you did, the model does not mask its padding."

@@ -17,11 +17,6 @@ from modelyard.schemas.policy import SanityLimit
 
 METHOD_VERSION = 2
 _MAX_PLAUSIBLE_DROP = 0.1  # An eval whose interval allows more is too small to waive sanity.
-_HINT = (
-    "The report has the outputs side by side. If the change is intended, as in a narrow fine-tune, "
-    "give it an eval of its own task with --eval FILE, or release it under a new name. "
-    "Or set checks.sanity.enabled=false."
-)
 
 P = TypeVar("P", bound=BaseModel)  # What one model gave for the built-in inputs.
 
@@ -51,6 +46,7 @@ class BaseSanity(Check[SanityCheck, Probed[P]]):
         "ordinary replies. It catches a ruined model, not a slightly worse one."
     )
     in_suites = False
+    loosening_hint = "Or set checks.sanity.enabled=false."
     probe_type: ClassVar[tuple[str, type[Any]]]  # The name and model that probes are cached under.
 
     @abstractmethod
@@ -113,7 +109,7 @@ class BaseSanity(Check[SanityCheck, Probed[P]]):
         return Evidence(
             verdict=verdict,
             summary=summary,
-            hint=_HINT if verdict is Verdict.FAILED else "",
+            hint=self._failure_hint(context.config) if verdict is Verdict.FAILED else "",
             metrics={"problems": len(found.problems)} | found.metrics,
             warnings=warnings,
             details={
@@ -139,6 +135,13 @@ class BaseSanity(Check[SanityCheck, Probed[P]]):
         ]
         title = "The outputs for the sanity check's inputs"
         return Samples(title, replies, (details["release"], details["compared_with"]))
+
+    def _failure_hint(self, config: SanityCheck) -> str:
+        waiver = "give it an eval of its own task with --eval FILE, or " if config.waivable else ""
+        return (
+            "The report has the outputs side by side. If the change is intended, as in a narrow "
+            f"fine-tune, {waiver}release it under a new name. {self.loosening_hint}"
+        )
 
     async def _probe_both(
         self, context: CheckContext[SanityCheck, Any], model: ServedModel, live: ServedModel | None

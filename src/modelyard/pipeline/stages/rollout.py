@@ -30,13 +30,18 @@ async def deploy(subject: ReleaseSubject) -> StageOutcome:
     # Only now is it known whether a generative model has a chat template.
     await recorder.write(_require_same_task)
     launch = (await subject.endpoint()).launch
-    stages = [stage.name for stage in recorder.release.stages]
-    if stages.index("stress") > stages.index("promote"):
+    if _is_timed_after_promotion(recorder.release):
         if subject.checks.stress.enabled:
             await _require_typical_request(subject)
         await recorder.apply(transitions.mark_deployed, "Its replica is up.")
     context = f" of {launch.context:,} tokens" if launch.context else ""
     return f"{engine_label(launch.engine)}, {pluralize(launch.slots, 'slot')}{context}."
+
+
+def _is_timed_after_promotion(row: ReleaseRow) -> bool:
+    """Read the stored stages and not `is_gate`, since an older version may have ordered them."""
+    stages = [stage.name for stage in row.stages]
+    return stages.index("stress") > stages.index("promote")
 
 
 async def _require_typical_request(subject: ReleaseSubject) -> None:
