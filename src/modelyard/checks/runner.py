@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from modelyard.checks import registry
 from modelyard.checks.base import AnyCheck, CheckContext, Skip
 from modelyard.checks.subject import Subject
-from modelyard.core.errors import ModelyardError
+from modelyard.core.errors import Code, ModelyardError
 from modelyard.schemas.evidence import Evidence, Verdict
 from modelyard.schemas.regression import Measurement
 
@@ -28,6 +28,23 @@ def resolve(name: str, subject: Subject) -> AnyCheck | Skip:
     return found or Skip(f"it does not apply to the task {subject.task}")
 
 
+def skip_reason(check: AnyCheck, context: CheckContext[Any, Any]) -> Skip | None:
+    """Return why the check will not run, if it is turned off or has nothing to measure."""
+    if not getattr(context.config, "enabled", True):
+        return Skip("the spec turns it off")
+    return check.skip_reason(context)
+
+
+def require_used_keys(name: str, subject: Subject, tables: BaseModel) -> None:
+    """Raise if the check would ignore a key of its table. `tables` must precede any policy."""
+    if isinstance(check := resolve(name, subject), Skip):
+        return
+    for key in check.config_in(tables).model_dump(exclude_defaults=True):
+        if key in check.unused_keys:
+            message = f"'{name}.{key}' does not apply to this kind of model."
+            raise ModelyardError(Code.INVALID_SPEC, message, "Leave it out.")
+
+
 async def run_check(
     name: str,
     subject: Subject,
@@ -43,9 +60,7 @@ async def run_check(
     if isinstance(check := resolve(name, subject), Skip):
         return _skipped(registry.named(name), check)
     context = CheckContext[Any, Any](subject, check.config_in(tables), baseline, is_accepting)
-    if not getattr(context.config, "enabled", True):
-        return _skipped(check, Skip("the spec turns it off"))
-    if skip := check.skip_reason(context):
+    if skip := skip_reason(check, context):
         return _skipped(check, skip)
 
     if subject.cache and check.cached_as:
@@ -69,7 +84,7 @@ async def measure_baseline(name: str, subject: Subject, tables: BaseModel) -> No
     """Run the part of a check that needs the live release, if the check will run at all."""
     if not isinstance(check := resolve(name, subject), Skip):
         context = CheckContext[Any, Any](subject, check.config_in(tables))
-        if context.config.enabled and not check.skip_reason(context):
+        if not skip_reason(check, context):
             await check.measure_baseline(context)
 
 

@@ -6,7 +6,13 @@ from pathlib import Path
 
 from modelyard.checks import registry
 from modelyard.checks.base import CheckContext, Skip
-from modelyard.checks.runner import error_evidence, resolve, run_check
+from modelyard.checks.runner import (
+    error_evidence,
+    require_used_keys,
+    resolve,
+    run_check,
+    skip_reason,
+)
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.progress import Progress
 from modelyard.core.settings import Settings
@@ -55,11 +61,12 @@ async def _validate(subject: StandaloneSubject) -> None:
         raise ModelyardError(Code.INVALID_SPEC, message, "Name a URL.")
     for name in (check.name for check in registry.release_checks()):
         if not isinstance(check := resolve(name, subject), Skip):
+            require_used_keys(name, subject, spec.checks)
             config = check.config_in(spec.checks)
             check.validate(config, check.limit_in(Limits()), spec, subject.inputs)
             await check.validate_references(
                 config, subject.inputs, subject.catalog, subject.settings
             )
-            will_run |= config.enabled and not check.skip_reason(CheckContext(subject, config))
+            will_run |= not skip_reason(check, CheckContext(subject, config))
     if not will_run:
         raise ModelyardError(Code.INVALID_SPEC, "That leaves nothing to check.", "Turn a check on.")

@@ -10,6 +10,7 @@ from typing import Self
 
 import psutil
 
+from modelyard.checks.catalog import Catalog
 from modelyard.checks.subject import Subject
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.names import base_url
@@ -25,6 +26,7 @@ from modelyard.pipeline import planning
 from modelyard.pipeline.calibration import with_calibration
 from modelyard.schemas.checkpoint import Checkpoint, Inputs
 from modelyard.schemas.engine_benchmark import engine_label
+from modelyard.schemas.evals import EvalFile
 from modelyard.schemas.launch import Launch
 from modelyard.schemas.quant import AUTO
 from modelyard.schemas.spec import Spec
@@ -37,6 +39,18 @@ from modelyard.storage.artifacts import ArtifactStore
 from modelyard.targets.local import LocalTarget
 
 
+class _ReadOnceCatalog(Catalog):
+    """Reads each eval file once, so that the cases that were validated are those that run."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, EvalFile] = {}
+
+    async def eval_file(self, name: str) -> EvalFile:
+        if name not in self._files:
+            self._files[name] = await super().eval_file(name)
+        return self._files[name]
+
+
 class StandaloneSubject(Subject):
     launch: Launch
 
@@ -46,6 +60,7 @@ class StandaloneSubject(Subject):
         self.spec, self.checks, self.jobs, self.progress = spec, spec.checks, jobs, progress
         self.replica_manager, self.settings = replica_manager, replica_manager.settings
         self.built_in_judge, self.traffic = BuiltInJudge(replica_manager), Traffic()
+        self.catalog = _ReadOnceCatalog()
         self._sources = Sources(jobs.store, {}, is_admin=True)
         self._original = SubmittedSource(spec, self._sources)
         self._endpoint: Endpoint | None = None

@@ -1,6 +1,8 @@
 """Runs users' patterns, schemas and functions in a subprocess, where they cannot stall a server.
 
-It limits time, but is no security boundary: a Python grader runs as the server's user.
+It limits time, but is no security boundary: a Python grader runs as the server's user. It is
+not `core.isolation`, whose helpers are reused by other calls, have the server's secrets in their
+environment, and limit only CPU time, which a grader that waits does not use.
 """
 
 import asyncio
@@ -29,7 +31,9 @@ class Sandbox:
             )
             assert process.stdin and process.stdout
             process.stdin.write(json.dumps([function, seconds, arguments]).encode() + b"\n")
-            line = await process.stdout.readline()
+            if not (line := await process.stdout.readline()):
+                await process.wait()
+                self._process = None  # The calls that are waiting must not be blamed for this one.
         result = json.loads(line) if line else f"it took over {seconds:g} seconds, or crashed"
         if isinstance(result, str):
             raise ModelyardError(Code.INVALID_FILE, f"{result}.", "Fix it, and run the eval again.")

@@ -13,7 +13,7 @@ from typing import Any
 
 from modelyard.checks import registry
 from modelyard.checks.baseline.base import BaselineCheck
-from modelyard.checks.runner import CheckOutcome, run_check
+from modelyard.checks.runner import CheckOutcome, require_used_keys, run_check
 from modelyard.checks.subject import Subject
 from modelyard.core.errors import WRONG_INPUT, Code, ModelyardError
 from modelyard.core.files import write_atomically
@@ -114,6 +114,7 @@ async def _open_subject(
 
 async def _run_check(name: str, subject: Subject, plan: Plan) -> CheckResult:
     baseline = plan.baseline.checks.get(name) if plan.baseline else None
+    require_used_keys(name, subject, plan.case)
     if name in (plan.case.model_extra or ()) and plan.spec:  # A release would be refused first.
         check = registry.named(name)
         config = check.config_in(plan.case)

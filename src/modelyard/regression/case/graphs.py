@@ -29,6 +29,8 @@ Arrays = dict[str, Any]
 
 
 class GraphFidelity(BaseFidelity[Evidence]):
+    unused_keys = ("max_kl", "prompts")
+
     def skip_reason(self, context: Any) -> None:
         return None
 
