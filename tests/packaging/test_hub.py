@@ -207,3 +207,26 @@ def test_a_cache_from_before_refs_were_recorded_still_stands_in(hub, find, check
     hub.busy = 99
 
     assert find("owner/tiny").commit == commit
+
+
+@pytest.fixture
+def cached_graph(hub, find):
+    """A repository's `onnx/model.onnx`, which is in the cache while the hub is busy."""
+    hub.commits["owner/tiny"] = {"a" * 40: {"onnx/model.onnx": b"a graph"}}
+    pinned = find("owner/tiny/onnx/model.onnx")
+    hub.busy = 99
+    return pinned
+
+
+def test_a_cached_file_in_a_subfolder_keeps_its_name(cached_graph, find):
+    assert find("owner/tiny/onnx/model.onnx").files == cached_graph.files
+
+
+@pytest.mark.usefixtures("cached_graph")
+def test_only_the_repositorys_own_files_are_found_in_the_cache(tmp_path):
+    (outside := tmp_path / "outside.onnx").write_bytes(b"another graph")
+
+    with pytest.raises(ModelyardError) as refusal:
+        find_on_hub(f"owner/tiny/{outside}", None, Checksums(tmp_path / "checksums"))
+
+    assert refusal.value.is_a(Code.NETWORK_FAILED)

@@ -23,8 +23,7 @@ from modelyard.packaging.sources.downloads import (
     download,
     with_retries,
 )
-from modelyard.packaging.sources.licenses import license_in
-from modelyard.packaging.sources.local import FolderSource
+from modelyard.packaging.sources.licenses import license_in, license_in_card
 from modelyard.schemas.checkpoint import SHA256, File
 from modelyard.schemas.layout import find_layout, is_gguf, is_onnx, is_weights
 from modelyard.storage.checksums import Checksums
@@ -112,12 +111,15 @@ class HubSource(Source):
             metadata = self._metadata(name)
             if re.fullmatch(SHA256, metadata.etag or ""):
                 return File(name=name, bytes=metadata.size, sha256=metadata.etag)
-        path = download(self.location, self.commit, name)
-        return File(name=name, bytes=path.stat().st_size, sha256=self._checksums.of(path))
+        return self._downloaded_file_info(name)
 
     def files(self) -> list[File]:
         with ThreadPoolExecutor(8) as pool:
             return list(pool.map(self.file_info, self.layout.names))
+
+    def _downloaded_file_info(self, name: str) -> File:
+        path = download(self.location, self.commit, name)
+        return File(name=name, bytes=path.stat().st_size, sha256=self._checksums.of(path))
 
     def _url(self, name: str) -> str:
         return hub.hf_hub_url(self.location, name, revision=self.commit)
@@ -125,6 +127,21 @@ class HubSource(Source):
     def _fetch_metadata(self, name: str) -> Any:
         url = self._url(name)
         return with_retries(lambda: hub.get_hf_file_metadata(url, timeout=TIMEOUT), self.location)
+
+
+class _CachedHubSource(HubSource):
+    """The files of a commit that are in the Hub cache. Reading them makes no request."""
+
+    def __init__(
+        self, id: HubId, revision: hub.CachedRevisionInfo, quant: str | None, checksums: Checksums
+    ) -> None:
+        snapshot = revision.snapshot_path
+        names = [file.file_path.relative_to(snapshot).as_posix() for file in revision.files]
+        super().__init__(id, revision.commit_hash, names, quant, checksums)
+        self.license = license_in_card(snapshot / "README.md")
+
+    def file_info(self, name: str) -> File:
+        return self._downloaded_file_info(name)
 
 
 class _RemoteFile(io.RawIOBase):
@@ -196,8 +213,7 @@ def _find_in_cache(id: HubId, quant: str | None, checksums: Checksums) -> Source
     for revision in revisions:
         if id.ref in (commit := revision.commit_hash, *revision.refs) or is_only_one:
             with suppress(ModelyardError):  # Some of its files were never downloaded.
-                source = FolderSource(revision.snapshot_path / (id.file or ""), quant, checksums)
-                source.origin, source.location, source.commit = "hub", id.repo, commit
+                source = _CachedHubSource(id, revision, quant, checksums)
                 if id.ref != commit:
                     source.warning = (
                         f"The Hub could not be reached, so {id.repo}@{id.ref} is the cached "
