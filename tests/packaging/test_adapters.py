@@ -1,4 +1,5 @@
 import shutil
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -228,3 +229,17 @@ def test_an_adapter_that_changes_nothing_is_never_packaged(lora, tiny, tmp_path)
 
     with pytest.raises(ModelyardError, match="changes no weight"):
         Packaged(adapter, tmp_path)
+
+
+def test_a_pickled_adapter_and_its_pickled_base_are_each_loaded_once(adapter, checkpoint, tmp_path):
+    for weights, pickle in (
+        (checkpoint / "model.safetensors", "pytorch_model.bin"),
+        (adapter / "adapter_model.safetensors", "adapter_model.bin"),
+    ):
+        torch.save(load_file(weights), weights.with_name(pickle))
+        weights.unlink()
+
+    with mock.patch("torch.load", wraps=torch.load) as load:
+        Packaged(adapter, tmp_path, base=str(checkpoint))
+
+    assert load.call_count == 2

@@ -3,7 +3,7 @@
 import pickle
 import threading
 import zipfile
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ _REMAP_BYTES = 128 << 20
 
 
 class _MappedCheckpoint:
-    """The one file that is memory-mapped at a time.
+    """The one file of a checkpoint that is memory-mapped at a time.
 
     Pages that were read count toward the RSS until they are unmapped, so the file is remapped after
     every `_REMAP_BYTES`.
@@ -42,7 +42,10 @@ class _MappedCheckpoint:
             return self._tensors
 
 
-_mapped_checkpoint = _MappedCheckpoint()
+@lru_cache(maxsize=2)
+def _checkpoint_in(folder: Path) -> _MappedCheckpoint:
+    """Keep an adapter loaded beside its base, since merging reads both for every block of rows."""
+    return _MappedCheckpoint()
 
 
 def open_pickled(file: Path) -> dict[str, LazyTensor]:
@@ -52,13 +55,13 @@ def open_pickled(file: Path) -> dict[str, LazyTensor]:
             _DTYPES.get(tensor.dtype, str(tensor.dtype)),
             partial(_read_rows, file, name, tensor.nbytes // max(len(tensor), 1)),
         )
-        for name, tensor in _mapped_checkpoint.tensors(file).items()
+        for name, tensor in _checkpoint_in(file.parent).tensors(file).items()
         if isinstance(tensor, torch.Tensor) and tensor.ndim
     }
 
 
 def _read_rows(file: Path, name: str, row_bytes: int, start: int, stop: int) -> Floats:
-    rows = _mapped_checkpoint.tensors(file, row_bytes * (stop - start))[name][start:stop]
+    rows = _checkpoint_in(file.parent).tensors(file, row_bytes * (stop - start))[name][start:stop]
     if rows.dtype not in _DTYPES:
         raise non_float_error(name, str(rows.dtype))
     return np.array(rows.detach().float().numpy(), order="C")
