@@ -97,6 +97,18 @@ def test_blocks_at_the_edge_of_a_matrix_may_be_partial():
     assert folded["weight"].read(1, 3).tolist() == [[1, 1, 2], [3, 3, 4]]
 
 
+def test_a_block_of_rows_reads_only_its_own_scales():
+    ones = LazyTensor((6, 2), FP8, lambda start, stop: np.ones((stop - start, 2), np.float32))
+    scales, reads = constant(np.array([[1], [2], [3]])), []
+    spied = scales.map(lambda rows: reads.append(len(rows)) or rows)
+    config = {"quantization_config": {"weight_block_size": [2, 2]}}
+
+    rows = dequantize({"weight": ones, "weight_scale_inv": spied}, config)["weight"].read(3, 5)
+
+    assert rows.tolist() == [[2, 2], [3, 3]]
+    assert reads == [2]
+
+
 def test_stacked_experts_each_have_their_own_scales():
     ones = LazyTensor((2, 1, 4), FP8, lambda start, stop: np.ones((stop - start, 1, 4), np.float32))
     tensors = {"down_proj": ones, "down_proj_scale_inv": constant(np.array([[[1, 2]], [[3, 4]]]))}

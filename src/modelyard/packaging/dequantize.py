@@ -94,14 +94,17 @@ def _scaled_fp8(name: str, values: LazyTensor, scales: LazyTensor | None, block:
             spans[math.ceil(rows / height), math.ceil(columns / width)] = height, width
     if len(grid) != 2 or grid not in spans or scales.size != math.prod((*stacked, *grid)):
         raise _bad_scales_error(name)
+    if stacked and (scales.shape or (1,))[0] != stacked[0]:
+        raise _bad_scales_error(name)
     height, width = spans[grid]
     row_scales, column_scales = np.arange(rows) // height, np.arange(columns) // width
 
     def read(start: int, stop: int) -> Floats:
-        factors = scales.read_all().reshape(*stacked, *grid)
+        first, last = (start, stop - 1) if stacked else (start // height, (stop - 1) // height)
+        factors = scales.read(first, last + 1).reshape(-1, *(grid if stacked else grid[1:]))
         if scales.dtype == "U8":  # powers of two, as exponents
             factors = np.exp2(factors - _EXPONENT_BIAS)
-        factors = factors[start:stop, row_scales] if stacked else factors[row_scales[start:stop]]
+        factors = factors[:, row_scales] if stacked else factors[row_scales[start:stop] - first]
         return values.read(start, stop) * factors[..., column_scales]
 
     return LazyTensor(values.shape, "BF16", read)
