@@ -183,6 +183,8 @@ def config_of(folder, **changes):
     [
         ("qwen3", {"attention_bias": True}),
         ("gemma2", {"tie_word_embeddings": False}),
+        ("gemma2", {"attention_bias": True}),
+        ("gemma3", {"use_bidirectional_attention": True}),
         ("smollm3", {"no_rope_layers": [1, 0, 1, 0]}),
         ("granite4-h", {"mamba_expand": 4}),
         ("granite4-h", {"time_step_limit": [0, 1]}),

@@ -8,8 +8,9 @@ import numpy as np
 from gguf import GGUFWriter
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from modelyard.packaging.architectures.base import WeightMapping
+from modelyard.packaging.architectures.base import WeightMapping, unsupported
 from modelyard.packaging.architectures.decoder import Decoder
+from modelyard.packaging.architectures.layers import SLIDING_ATTENTION
 
 _NO_CAP = 1e5  # the engine always soft-caps, and a cap this large has no effect
 
@@ -31,6 +32,8 @@ class Gemma2(Decoder, frozen=True):
     layer_types: list[str] | None = None
     attn_logit_softcapping: PositiveFloat | None = 50
     final_logit_softcapping: PositiveFloat | None = 30
+    attention_bias: bool = False
+    use_bidirectional_attention: bool | None = None
 
     def applied_window(self) -> int | None:
         return self.sliding_window
@@ -61,6 +64,12 @@ class Gemma2(Decoder, frozen=True):
             from_gguf=lambda values: weight.from_gguf(values / factor),
         )
 
+    def require_supported(self) -> None:
+        if self.attention_bias:
+            raise unsupported("attention_bias")
+        if self.use_bidirectional_attention:
+            raise unsupported("use_bidirectional_attention")
+
     def write_metadata(self, writer: GGUFWriter) -> None:
         super().write_metadata(writer)
         writer.add_sliding_window(self.sliding_window)
@@ -78,5 +87,5 @@ class Gemma2(Decoder, frozen=True):
         """Return the period of full-attention layers or, if irregular, which layers slide."""
         period = self.default_window_period()
         regular = [(index + 1) % period != 0 for index in range(self.num_hidden_layers)]
-        sliding = [kind == "sliding_attention" for kind in self.layer_types or []]
+        sliding = [kind == SLIDING_ATTENTION for kind in self.layer_types or []]
         return sliding if sliding and sliding != regular else period

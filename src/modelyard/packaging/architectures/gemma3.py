@@ -8,6 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from modelyard.packaging.architectures.base import WeightMapping
 from modelyard.packaging.architectures.gemma2 import Gemma2
+from modelyard.packaging.architectures.layers import FULL_ATTENTION, SLIDING_ATTENTION
 
 
 class Gemma3(Gemma2, frozen=True):
@@ -29,7 +30,7 @@ class Gemma3(Gemma2, frozen=True):
     final_logit_softcapping: PositiveFloat | None = None
 
     def rope_settings(self) -> dict[str, Any]:
-        return {**self.layer_rope_settings("full_attention"), **(self.rope_scaling or {})}
+        return {**self.layer_rope_settings(FULL_ATTENTION), **(self.rope_scaling or {})}
 
     def default_window_period(self) -> int:
         return self.sliding_window_pattern
@@ -39,7 +40,7 @@ class Gemma3(Gemma2, frozen=True):
         yield from self.query_key_norms()
 
     def write_extra_metadata(self, writer: GGUFWriter) -> None:
-        local = self.layer_rope_settings("sliding_attention").get(
+        local = self.layer_rope_settings(SLIDING_ATTENTION).get(
             "rope_theta", self.rope_local_base_freq
         )
         writer.add_rope_freq_base_swa(float(local))
