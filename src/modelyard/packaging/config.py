@@ -2,12 +2,26 @@
 
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, PositiveInt, ValidationError
 
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.validation import explain
 
 M = TypeVar("M", bound=BaseModel)
+
+
+class HeadConfig(BaseModel):
+    """The keys of config.json that describe a classification head."""
+
+    id2label: dict[int, str] | None = None
+    num_labels: PositiveInt = 2
+    problem_type: str | None = None
+
+    @property
+    def labels_by_id(self) -> dict[int, str]:
+        """The labels, in the order of the head's outputs."""
+        names = self.id2label or {n: f"LABEL_{n}" for n in range(self.num_labels)}
+        return dict(sorted(names.items()))
 
 
 def parse_config(model: type[M], config: dict[str, Any], name: str) -> M:

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from pydantic import BaseModel, PositiveInt
-
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.packaging import sentence_transformers
 from modelyard.packaging.architectures import ARCHITECTURES
-from modelyard.packaging.config import parse_config
+from modelyard.packaging.config import HeadConfig, parse_config
 from modelyard.packaging.sources.base import Source
 from modelyard.schemas.checkpoint import Shape
 from modelyard.schemas.encoding import ENCODING_REVISION, Encoding
@@ -18,12 +16,9 @@ _DEFAULT_MAX_CONTEXT = 2048  # attention memory grows quadratically with the con
 _POSITIONS_START_AT_TWO = ("roberta", "xlm-roberta", "camembert", "mpnet")
 
 
-class _EncoderConfig(BaseModel):
+class _EncoderConfig(HeadConfig):
     model_type: str = ""
     architectures: list[str] | None = None
-    id2label: dict[int, str] | None = None
-    num_labels: PositiveInt = 2
-    problem_type: str | None = None
     max_position_embeddings: int | None = None
     n_positions: int | None = None
     pad_token_id: int | None = None
@@ -34,11 +29,6 @@ class _EncoderConfig(BaseModel):
         """The number of tokens that the model has position embeddings for."""
         count = self.max_position_embeddings or self.n_positions or 512
         return count - 2 if self.model_type in _POSITIONS_START_AT_TWO else count
-
-    @property
-    def labels(self) -> list[str]:
-        names = self.id2label or {n: f"LABEL_{n}" for n in range(self.num_labels)}
-        return [names[number] for number in sorted(names)]
 
 
 def read_encoding(source: Source) -> Encoding | None:
@@ -59,7 +49,7 @@ def read_encoding(source: Source) -> Encoding | None:
     if settings.get("auto_map") and not is_decoder:
         raise _unsupported(source, "needs its own Python code")
     if is_for_library:
-        fields = sentence_transformers.read_saved_model(source, name, len(config.labels))
+        fields = sentence_transformers.read_saved_model(source, name, len(config.labels_by_id))
         if fields["task"] == "classify":
             fields = _head_settings(name, config, is_decoder) | fields
     else:
@@ -94,7 +84,7 @@ def shape_of(source: Source, encoding: Encoding, stored_bytes: int) -> Shape:
 
 
 def _head_settings(name: str, config: _EncoderConfig, is_decoder: bool) -> dict[str, Any]:
-    labels = config.labels
+    labels = list(config.labels_by_id.values())
     if name.endswith("ForTokenClassification"):
         return {"task": "entities", "labels": labels, "activation": "softmax"}
     if len(labels) > 1:

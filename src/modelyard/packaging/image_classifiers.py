@@ -4,10 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
-from pydantic import BaseModel, PositiveInt
-
 from modelyard.core.errors import Code, ModelyardError
-from modelyard.packaging.config import parse_config
+from modelyard.packaging.config import HeadConfig, parse_config
 from modelyard.packaging.image_processors import read_preprocessing
 from modelyard.schemas.encoding import Encoding
 from modelyard.schemas.images import Preprocessing
@@ -16,10 +14,7 @@ from modelyard.schemas.layout import CONFIG, PREPROCESSOR_CONFIG, PROCESSOR_CONF
 _EXPORT_HINT = "Export it to ONNX and release that file, or wrap it in a flow."
 
 
-class _ClassifierConfig(BaseModel):
-    id2label: dict[int, str] | None = None
-    num_labels: PositiveInt = 2
-    problem_type: str | None = None
+class _ClassifierConfig(HeadConfig):
     num_channels: int = 3
 
 
@@ -34,10 +29,10 @@ def read_head(config: dict[str, Any], where: str) -> Encoding:
     if head.num_channels != 3:
         message = f"{where} has num_channels = {head.num_channels}, and only RGB is supported."
         raise ModelyardError(Code.UNSUPPORTED, message, _EXPORT_HINT)
-    names = head.id2label or {n: f"LABEL_{n}" for n in range(head.num_labels)}
+    names = head.labels_by_id
     # Scores are keyed by label, and ImageNet has two classes named "crane".
     counts = Counter(names.values())
-    labels = [name if counts[name] == 1 else f"{name} ({n})" for n, name in sorted(names.items())]
+    labels = [name if counts[name] == 1 else f"{name} ({n})" for n, name in names.items()]
     is_independent = head.problem_type == "multi_label_classification" or len(labels) == 1
     encoding = Encoding(task="classify_image", max_tokens=0, labels=labels)
     if head.problem_type == "regression":
