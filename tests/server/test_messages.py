@@ -254,6 +254,7 @@ def test_every_error_has_the_shape_of_the_api(path, change, status, type, script
 
     assert response.status_code == status
     assert types.ErrorResponse.model_validate(response.json()).error.type == type
+    assert ("allow" in response.headers) == (status == 405)
 
 
 def test_the_sdk_gets_its_own_errors_from_other_routes(scripted):

@@ -116,3 +116,15 @@ def test_the_python_client_raises_the_protocols_errors(yard):
         yard.client.inference.infer("nobody", [X])
 
     assert raised.value.code == "model_not_found"
+
+
+def test_a_retry_does_not_meet_a_new_latency_limit_with_the_submitters_samples(release, yard, name):
+    submitter = Client(yard.url, yard.client.create_key(name, "submitter").key)
+    keys = {"samples": [{"inputs": [X, N]}], "checks": {"stress": {"max_latency": 1e-9}}}
+    failed = submitter.release(release.spec["source"], name=name, **keys)
+    yard.client.set_policy(name, checks={"stress": {"max_latency": 10}})
+
+    with pytest.raises(ModelyardError) as refusal:
+        submitter.retry(failed.id)
+
+    assert refusal.value.code == "forbidden"

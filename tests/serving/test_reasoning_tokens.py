@@ -8,6 +8,7 @@ from modelyard.schemas.generation import Options, collect_replies
 from modelyard.schemas.spec import Generation
 from modelyard.serving.external import ExternalEndpoint
 from modelyard.serving.protocol.anthropic import MessagesRequest
+from modelyard.serving.protocol.openai import ChatRequest
 from tests.support.family_templates import FAMILIES
 from tests.support.mock_server import mock_server
 from tests.support.scripted_models import replaying_endpoint
@@ -69,6 +70,22 @@ async def test_reasoning_ends_at_its_budget_and_the_answer_follows(family, scrip
     parsed.output = second.removeprefix(first) + ANSWER  # as if the model had written it all
     again = await parsed.reply()
     assert (again.reasoning, again.text) == (reply.reasoning, ANSWER)
+
+
+async def test_a_budget_closes_reasoning_that_the_request_opened(scripted_chat):
+    model = Model(scripted_chat, "Qwen3")
+    model.output = THOUGHT
+    opened = [*HELLO, {"role": "assistant", "content": "<think>\nSo: "}]
+    request = ChatRequest(
+        model="m", messages=opened, continue_final_message=True, thinking_token_budget=30
+    )
+
+    prepared = await model.endpoint.prepare_request(request.to_neutral())
+    (reply,) = await collect_replies(model.endpoint.execute(prepared))
+
+    first, second = model.endpoint.pool().prompts
+    assert "<think>" not in second.removeprefix(first)
+    assert (reply.reasoning_count, reply.text) == (30, ANSWER)
 
 
 async def test_a_budget_that_is_not_reached_changes_nothing(scripted_chat):

@@ -118,6 +118,7 @@ async def _run(services: Services, row: EvalRunRow) -> None:
                 return
     finally:
         task.cancel()
+        await asyncio.wait([task])  # Its cleanup must end before the next eval starts.
 
 
 class _DeployedSubject(Subject):

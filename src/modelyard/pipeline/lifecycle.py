@@ -12,7 +12,7 @@ from modelyard.pipeline.dependencies import require_dependencies, require_no_cal
 from modelyard.pipeline.promotion import promote, stale_comparison, stop, withdraw
 from modelyard.pipeline.records import policy_of
 from modelyard.pipeline.stages import stage_named, stage_names
-from modelyard.pipeline.submission import effective_checks, fingerprint_of
+from modelyard.pipeline.submission import effective_checks, fingerprint_of, require_role
 from modelyard.schemas.keys import Caller, Role
 from modelyard.schemas.status import StageStatus, Status
 from modelyard.storage.tables.releases import ReleaseRow
@@ -126,6 +126,7 @@ def _restart_from(session: Session, row: ReleaseRow, stage: str, verb: str, call
     """Run the pipeline again under the current policy. If a limit changed, rerun the checks."""
     _require(row, not row.swapping, "the release that its swap stopped is still restarting")
     require_dependencies(session, row.spec)
+    require_role(row.spec, policy_of(session, row.model).checks, caller)
     checks = effective_checks(session, row.spec, row.inputs)
     latest = "deploy" if checks == row.checks else "verify"  # Its replica must restart.
     names = stage_names(row.spec, row.inputs, checks)

@@ -43,7 +43,7 @@ async def submit(services: Services, submission: Submission, caller: Caller) -> 
         ("inspect", spec.source), inspect_source, spec, sources, services.settings
     )
     _validate_check_keys(spec, inputs, caller)
-    _require_role(spec, policy.checks, caller)
+    require_role(spec, policy.checks, caller)
     for name in (check.name for check in registry.release_checks()):
         if check := registry.find(name, inputs.task):
             config, catalog = check.config_in(checks), services.catalog
@@ -158,7 +158,7 @@ def _validate_check_keys(spec: Spec, inputs: Inputs, caller: Caller) -> None:
             caller.require(Role.ADMIN)
 
 
-def _require_role(spec: Spec, limits: Limits, caller: Caller) -> None:
+def require_role(spec: Spec, limits: Limits, caller: Caller) -> None:
     if spec.change_task:
         caller.require(Role.ADMIN)
     for check in registry.release_checks():

@@ -58,7 +58,9 @@ def handle_errors(app: FastAPI) -> None:
         code = Code.NOT_FOUND if error.status_code == 404 else Code.INVALID_REQUEST
         message = f"{request.method} {request.url.path:.200}: {error.detail}."
         problem = ModelyardError(code, message, "/openapi.json lists the routes.")
-        return error_response(problem, request.scope, error.status_code)
+        response = error_response(problem, request.scope, error.status_code)
+        response.headers.update(error.headers or {})  # such as a 405's Allow
+        return response
 
     @app.exception_handler(ClientDisconnect)
     async def on_disconnect(request: Request, error: ClientDisconnect) -> Response:

@@ -81,7 +81,7 @@ class BaseEncoderEndpoint(ABC):
 
     async def _predict(self, rows: Sequence[Any], tokens: int) -> list[Floats]:
         """Call a replica, and retry once if it dies. `tokens` extends the stall timeout."""
-        predict = partial(self.pool().predict, rows, tokens)
+        predict = partial(self.pool().predict, rows, tokens, may_retry=False)
         try:
             return decode_outputs(await predict())
         except ModelyardError as error:

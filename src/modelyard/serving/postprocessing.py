@@ -24,7 +24,7 @@ async def postprocess(
     """Apply stop conditions and parsers to one engine call's output, and close it when done."""
     stops = options.stops if options.schema is None else ()
     end_tokens = () if options.ignore_eos else prompter.end_tokens
-    is_verbatim = options.grammar or _prefill_of(prompt)
+    is_verbatim = options.grammar or prefill_of(prompt)
     strip_space = bool(prompt.messages) and prompter.adds_space and not is_verbatim
     checkers = [StopChecker(stops, end_tokens, strip_space) for _ in range(options.n)]
     parsing = _Parsing(prompter, prompt, options)
@@ -49,7 +49,7 @@ def prompt_tail(prompter: Prompter, prompt: Prepared) -> str:
     return prompter.decode(prompt.ids[-_PROMPT_TAIL_TOKENS:])
 
 
-def _prefill_of(prompt: Prepared) -> str:
+def prefill_of(prompt: Prepared) -> str:
     """Return the content that the reply continues, if there is any."""
     is_continued = prompt.template.continue_final_message
     return prompt.messages[-1]["content"] if is_continued and prompt.messages else ""
@@ -120,7 +120,7 @@ class _Parsing:
     def _new_reasoning_parser(self) -> OutputParser | None:
         if not self._reasoning:
             return None
-        if prefill := _prefill_of(self._prompt):
+        if prefill := prefill_of(self._prompt):
             return self._reasoning.continuing_parser(prefill)
         return self._reasoning.parser(prompt_tail(self._prompter, self._prompt))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from modelyard.core.lanes import run_in_lane
 from modelyard.schemas.generation import Delta, Prepared
-from modelyard.serving.postprocessing import prompt_tail
+from modelyard.serving.postprocessing import prefill_of, prompt_tail
 from modelyard.serving.prompter import Prompter
 from modelyard.serving.reasoning import find_reasoning_format
 from modelyard.serving.text_endpoint import Deltas
@@ -38,7 +38,11 @@ async def sample_within_budget(
             return
     format = find_reasoning_format(prompter.template_for(prompt.tools))
     assert format
-    closed = format.closed_reasoning(prompt_tail(prompter, prompt), "".join(pieces))
+    prefill = prefill_of(prompt)
+    closed = format.closed_reasoning(prefill or prompt_tail(prompter, prompt), "".join(pieces))
+    if prefill:  # The second call continues a message whose reasoning is no longer open.
+        *earlier, last = prompt.messages
+        prompt = replace(prompt, messages=[*earlier, last | {"content": prefill + closed}])
     ids = await run_in_lane(prompter.template, prompter.tokenize, closed)
     if (tokens_left := max_tokens - max(sampled, len(ids))) < 1:
         yield Delta(0, finish="length")

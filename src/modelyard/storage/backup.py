@@ -69,7 +69,11 @@ def restore(folder: Path, settings: Settings, progress: Progress) -> Copied:
     copy = Path(shutil.copyfile(folder / "modelyard.db", settings.home / ".restoring.db"))
     try:
         with closing(Database(f"sqlite:///{copy}")) as database:
-            database.migrate()
+            try:
+                database.migrate()
+            except ModelyardError as error:
+                error.message = error.message.replace(str(copy), str(folder / "modelyard.db"))
+                raise
             return _copy_home(_local_settings(folder, settings), database, settings, progress)
     finally:
         copy.unlink()

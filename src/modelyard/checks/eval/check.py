@@ -227,7 +227,8 @@ class Eval(Check[EvalCheck, EvalMeasurement]):
             SampleReply(
                 case["prompt"],
                 case["reply"],
-                f"Line {case['line']} expects {case['expected']!r:.200}",
+                f"Line {case['line']}"
+                + (f" expects {case['expected']!r:.200}" if case["expected"] else ""),
                 case.get("baseline_reply"),
             )
             for case in details["worst"]

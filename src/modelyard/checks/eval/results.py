@@ -119,7 +119,8 @@ def shown_case(line: dict[str, Any]) -> dict[str, Any]:
         **{key: line[key] for key in ("reply", "baseline_reply") if key in line},
     }
     numbers = {k: line[k] for k in ("line", "id", "score", "baseline_score") if k in line}
-    return numbers | {key: str(text)[:_SHOWN_CHARACTERS] for key, text in texts.items()}
+    shown = {key: "" if text is None else str(text) for key, text in texts.items()}
+    return numbers | {key: text[:_SHOWN_CHARACTERS] for key, text in shown.items()}
 
 
 def _metrics(summary: Summary) -> dict[str, float]:

@@ -20,15 +20,20 @@ def takes(model: type[BaseModel]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-async def admit(request: Request, name: str, user: str | None = None) -> Route:
-    """Choose the release that serves `name` for this user, and admit the request to it."""
+async def admit(
+    request: Request, name: str, user: str | None = None, *, runs_model: bool = True
+) -> Route:
+    """Choose the release that serves `name` for this user, and admit the request to it.
+
+    A request that does not run the model says nothing about a canary, and is not compared.
+    """
     services, record = services_of(request), request.scope["record"]
     route = primary = await services.router.route(name, request.user)
     if primary.canary:
         route = primary.for_user(user or request.headers.get(USER_HEADER))
     admit_to(request, route.release)
     record.reply_id = new_reply_id(route.id, route.created_at)
-    if primary.canary:
+    if primary.canary and runs_model:
         comparison = services.traffic.comparisons[primary.canary.release]
         window = comparison.live if route is primary else comparison.canary
         record.on_exit.callback(lambda: window.extend(record.canary_outcomes()))

@@ -79,6 +79,9 @@ async def show_file(id: str, services: Server, caller: Anyone) -> StoredFile:
 async def read_file(id: str, services: Server, caller: Anyone) -> FileResponse:
     stored = await show_file(id, services, caller)
     path = await asyncio.to_thread(services.store.files.fetch, stored.id)
+    if not path.is_file():
+        message = f"The content of {stored.id} is missing from the store."
+        raise ModelyardError(Code.NOT_FOUND, message, "Upload it, or run its batch, again.")
     return FileResponse(path, media_type="application/octet-stream", filename=stored.filename)
 
 

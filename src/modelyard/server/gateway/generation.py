@@ -53,14 +53,17 @@ def _handler(kind: type[TextApiRequest]) -> Callable[[Request], Awaitable[Respon
 
 def _counter(kind: type[TextApiRequest]) -> Callable[[Request], Awaitable[Json]]:
     async def count_tokens(request: Request) -> Json:
-        _, endpoint, neutral = await _admit(request, await read_body(request, kind))
+        body = await read_body(request, kind)
+        _, endpoint, neutral = await _admit(request, body, runs_model=False)
         return {"input_tokens": len(await endpoint.prompt_ids(neutral))}
 
     return count_tokens
 
 
-async def _admit(request: Request, body: TextApiRequest) -> tuple[Route, TextEndpoint, TextRequest]:
-    route = await admit(request, body.model, body.user)
+async def _admit(
+    request: Request, body: TextApiRequest, *, runs_model: bool = True
+) -> tuple[Route, TextEndpoint, TextRequest]:
+    route = await admit(request, body.model, body.user, runs_model=runs_model)
     endpoint = await services_of(request).router.endpoint(route, TextEndpoint)
     is_small = is_small_body(await request.body())
     neutral = body.to_neutral() if is_small else await run_in_lane("body", body.to_neutral)
@@ -69,7 +72,8 @@ async def _admit(request: Request, body: TextApiRequest) -> tuple[Route, TextEnd
 
 async def render_chat(request: Request) -> Json:
     """Return the exact prompt that this request to `/v1/chat/completions` would give the engine."""
-    _, endpoint, neutral = await _admit(request, await read_body(request, ChatRequest))
+    body = await read_body(request, ChatRequest)
+    _, endpoint, neutral = await _admit(request, body, runs_model=False)
     (prompt,) = (await endpoint.prepare_request(neutral)).prompts
     text = await endpoint.render_prompt(prompt)
     return {"prompt": text, "token_ids": prompt.ids, **truncation_field([prompt])}

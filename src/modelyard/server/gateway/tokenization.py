@@ -20,7 +20,7 @@ router = APIRouter()
 @router.post("/tokenize", openapi_extra=takes(TokenizeRequest))
 async def tokenize(request: Request) -> Response:
     body = await read_body(request, TokenizeRequest)
-    route = await admit(request, body.model, body.user)
+    route = await admit(request, body.model, body.user, runs_model=False)
     tokenizer = (await _reads_text(request, route)).tokenizer
     if body.messages:
         endpoint = await services_of(request).router.endpoint(route, TextEndpoint)
@@ -33,7 +33,9 @@ async def tokenize(request: Request) -> Response:
 @router.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
 async def detokenize(request: Request) -> Response:
     body = await read_body(request, DetokenizeRequest)
-    endpoint = await _reads_text(request, await admit(request, body.model, body.user))
+    endpoint = await _reads_text(
+        request, await admit(request, body.model, body.user, runs_model=False)
+    )
     text = await run_in_lane("tokenize", body.decode, endpoint.tokenizer)
     return await json_response(lambda: {"prompt": text})
 

@@ -251,6 +251,8 @@ class CountTokensRequest(SamplingFields, TextApiRequest):
         messages = self._messages()
         is_prefilled = messages[-1]["role"] == "assistant"
         format = (self.output_config and self.output_config.format) or self.output_format
+        if self.output_format not in (None, format):
+            raise conflict("output_format", "output_config.format")
         if is_prefilled and (format or (self.thinking and self.thinking.type == "enabled")):
             field = "output_config.format" if format else "thinking"
             message = f"'{field}' cannot be combined with a final message from the assistant."

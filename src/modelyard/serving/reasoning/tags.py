@@ -23,7 +23,8 @@ class TaggedReasoning(ReasoningFormat):
         return self.closing if self._is_opened_by(prompt) else ""
 
     def closed_reasoning(self, prompt_tail: str, reasoning: str) -> str:
-        opening = "" if self._is_opened_by(prompt_tail) else f"{self.opening}\n"
+        is_open = self._is_opened_by(prompt_tail) or self.continuing_parser(prompt_tail)
+        opening = "" if is_open else f"{self.opening}\n"
         return f"{opening}{reasoning}\n{self.closing}"
 
     def _is_opened_by(self, prompt: str) -> bool:

@@ -1,5 +1,6 @@
 """The grader that picks among a case's choices by their log likelihood."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ class MultipleChoice(Grader):
     @classmethod
     async def respond(cls, endpoint: Any, case: EvalCase, decoding: Decoding) -> Response:
         totals = await endpoint.log_likelihoods(case.prompt, case.choices)
+        totals = [max(total, -sys.float_info.max) for total in totals]  # JSON has no -inf.
         return Response(text=case.choices[totals.index(max(totals))], data=totals)
 
     async def grade(self, case: EvalCase, response: Response, other: Any) -> float:
