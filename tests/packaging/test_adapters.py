@@ -188,8 +188,10 @@ def test_the_wrong_base_is_refused(adapter, tiny, tmp_path):
         Packaged(adapter, tmp_path, base=tiny("mistral-nemo"))
 
 
-def test_the_adapters_template_overrides_the_base_models(adapter, tiny, tmp_path):
-    for name in ("tokenizer.json", "tokenizer_config.json"):
+@pytest.mark.parametrize("copied", [["tokenizer.json"], []])
+def test_the_adapters_template_overrides_the_base_models(copied, adapter, tiny, tmp_path):
+    assert (tiny() / "chat_template.jinja").exists()
+    for name in (*copied, "tokenizer_config.json"):
         shutil.copy(tiny() / name, adapter)
     edit_json(adapter / "tokenizer_config.json", chat_template="{{ messages[0].content }} tuned")
 

@@ -1,5 +1,6 @@
 """Validation of a checkpoint's JSON config files."""
 
+from collections import Counter
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, PositiveInt, ValidationError
@@ -18,10 +19,20 @@ class HeadConfig(BaseModel):
     problem_type: str | None = None
 
     @property
-    def labels_by_id(self) -> dict[int, str]:
+    def labels(self) -> list[str]:
         """The labels, in the order of the head's outputs."""
-        names = self.id2label or {n: f"LABEL_{n}" for n in range(self.num_labels)}
-        return dict(sorted(names.items()))
+        return [name for _, name in self._numbered_labels()]
+
+    @property
+    def distinct_labels(self) -> list[str]:
+        """The labels as keys of scores. A repeated one, as ImageNet's "crane" is, gets its id."""
+        counts = Counter(self.labels)
+        return [
+            name if counts[name] == 1 else f"{name} ({n})" for n, name in self._numbered_labels()
+        ]
+
+    def _numbered_labels(self) -> list[tuple[int, str]]:
+        return sorted((self.id2label or {n: f"LABEL_{n}" for n in range(self.num_labels)}).items())
 
 
 def parse_config(model: type[M], config: dict[str, Any], name: str) -> M:

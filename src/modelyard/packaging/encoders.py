@@ -49,7 +49,7 @@ def read_encoding(source: Source) -> Encoding | None:
     if settings.get("auto_map") and not is_decoder:
         raise _unsupported(source, "needs its own Python code")
     if is_for_library:
-        fields = sentence_transformers.read_saved_model(source, name, len(config.labels_by_id))
+        fields = sentence_transformers.read_saved_model(source, name, len(config.labels))
         if fields["task"] == "classify":
             fields = _head_settings(name, config, is_decoder) | fields
     else:
@@ -84,13 +84,13 @@ def shape_of(source: Source, encoding: Encoding, stored_bytes: int) -> Shape:
 
 
 def _head_settings(name: str, config: _EncoderConfig, is_decoder: bool) -> dict[str, Any]:
-    labels = list(config.labels_by_id.values())
+    labels = config.labels
     if name.endswith("ForTokenClassification"):
         return {"task": "entities", "labels": labels, "activation": "softmax"}
     if len(labels) > 1:
         activations = {"multi_label_classification": "sigmoid", "regression": "none"}
         activation = activations.get(config.problem_type or "", "softmax")
-        return {"task": "classify", "labels": labels, "activation": activation}
+        return {"task": "classify", "labels": config.distinct_labels, "activation": activation}
     # A decoder is a reward model, whose score is its logit.
     return {"task": "rerank", "activation": "none" if is_decoder else "sigmoid"}
 

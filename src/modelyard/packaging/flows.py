@@ -17,7 +17,7 @@ def checked_flow(data: bytes, name: str) -> str:
         raise ModelyardError(Code.TOO_LARGE, message, "Keep data out of the file.")
     try:
         tree = ast.parse(text := decode(data, name), name)
-    except (SyntaxError, ValueError) as error:
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         message = f"{name} is not valid Python: {error}."
         raise ModelyardError(Code.INVALID_FILE, message, "Fix the syntax error.") from None
     defined = {(type(node), getattr(node, "name", "")) for node in tree.body}

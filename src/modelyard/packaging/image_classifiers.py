@@ -1,6 +1,5 @@
 """Detection of image classifiers, and of their labels and preprocessing, from their configs."""
 
-from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -29,10 +28,7 @@ def read_head(config: dict[str, Any], where: str) -> Encoding:
     if head.num_channels != 3:
         message = f"{where} has num_channels = {head.num_channels}, and only RGB is supported."
         raise ModelyardError(Code.UNSUPPORTED, message, _EXPORT_HINT)
-    names = head.labels_by_id
-    # Scores are keyed by label, and ImageNet has two classes named "crane".
-    counts = Counter(names.values())
-    labels = [name if counts[name] == 1 else f"{name} ({n})" for n, name in names.items()]
+    labels = head.distinct_labels
     is_independent = head.problem_type == "multi_label_classification" or len(labels) == 1
     encoding = Encoding(task="classify_image", max_tokens=0, labels=labels)
     if head.problem_type == "regression":

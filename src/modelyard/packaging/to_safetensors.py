@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.client.folders import read_json
+from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.files import copy
 from modelyard.core.progress import Meter, Progress
 from modelyard.packaging.architectures.base import LM_HEAD
@@ -72,6 +73,9 @@ def adopt(
     view: CheckpointView, method: str, shape: Shape, folder: Path, progress: Progress
 ) -> Contents:
     """Package weights that are already quantized, by copying them unchanged."""
+    if nested := next(view.folder.glob("*/*.safetensors"), None):
+        message = f"The quantized weights {nested.relative_to(view.folder)} are in a subfolder."
+        raise ModelyardError(Code.UNSUPPORTED, message, f"Save them beside {CONFIG}.")
     files = [*view.folder.glob("*.safetensors"), *view.folder.glob(_INDEX_FILE)]
     meter = Meter(progress, sum(file.stat().st_size for file in files), "copying")
     for file in files:

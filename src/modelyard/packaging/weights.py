@@ -107,7 +107,8 @@ class CheckedWeights:
     def lossless_quant(self) -> str:
         """Return the most common stored dtype, as a quantization name."""
         dtypes = Counter(tensor.dtype for tensor in self.tensors.values() if tensor.dtype != MXFP4)
-        return dtypes.most_common(1)[0][0].lower()
+        dtype = dtypes.most_common(1)[0][0].lower()
+        return dtype if dtype in ("f16", "bf16") else "f32"
 
 
 def _require_tensor(weight: WeightMapping, tensors: dict[str, LazyTensor]) -> LazyTensor:

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+from modelyard.client.folders import read_json
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.files import read_bytes
 from modelyard.core.progress import Meter, Progress
@@ -38,8 +39,11 @@ def fetch(
         return CheckpointView(folders[0])
     base, adapter = folders
     adapter_files = {file.name for file in checkpoint.files}
+    config = adapter / "tokenizer_config.json"
+    has_template = config.exists() and bool(read_json(config).get("chat_template"))
     for name in {file.name for file in checkpoint.base.files} - adapter_files:
-        if _is_inherited(name, adapter_files):
+        # A template in a file of its own would win over the one in the adapter's config.
+        if _is_inherited(name, adapter_files) and not (has_template and "chat_template" in name):
             _link_file(base / name, adapter / name)
     return CheckpointView(adapter, base)
 
