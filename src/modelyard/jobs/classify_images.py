@@ -4,7 +4,7 @@ import torch
 from transformers import AutoImageProcessor
 from transformers.image_utils import load_image
 
-from modelyard.core.progress import Meter, Progress
+from modelyard.core.progress import Meter, Progress, keep_alive
 from modelyard.jobs.reference.encoder import load_encoder
 from modelyard.jobs.specs import ClassifyImagesJob, JobPaths
 from modelyard.packaging.sources.view import fetch
@@ -12,7 +12,7 @@ from modelyard.schemas.images import ImageOutputs
 
 
 def run(job: ClassifyImagesJob, paths: JobPaths, progress: Progress) -> ImageOutputs:
-    folder = fetch(job.original, paths.work, paths.open_store(), lambda *_: None).folder
+    folder = fetch(job.original, paths.work, paths.open_store(), keep_alive(progress)).folder
     model = load_encoder(folder, job.encoding)
     processor = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
     meter = Meter(progress, len(job.images), "running the source checkpoint")

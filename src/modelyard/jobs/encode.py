@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from modelyard.core.progress import Meter, Progress
+from modelyard.core.progress import Meter, Progress, keep_alive
 from modelyard.jobs.reference.encoder import load_encoder, uses_token_types
 from modelyard.jobs.reference.tokenizers import load_tokenizers
 from modelyard.jobs.specs import EncodeJob, JobPaths
@@ -27,7 +27,7 @@ _POOLINGS: dict[str, Any] = {
 
 
 def run(job: EncodeJob, paths: JobPaths, progress: Progress) -> EncoderOutputs:
-    view = fetch(job.original, paths.work, paths.open_store(), lambda *_: None)
+    view = fetch(job.original, paths.work, paths.open_store(), keep_alive(progress))
     meter = Meter(progress, len(job.texts), "running the source checkpoint")
     if job.encoding.library:
         from modelyard.jobs.reference import sentence_transformers  # slow to import

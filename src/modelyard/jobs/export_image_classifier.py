@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from modelyard.core.files import read_bytes
-from modelyard.core.progress import Progress
+from modelyard.core.progress import Progress, keep_alive
 from modelyard.core.text import json_object
 from modelyard.jobs.export import save_encoder
 from modelyard.jobs.export.graph import export_module
@@ -28,7 +28,7 @@ class _Logits(torch.nn.Module):  # type: ignore[misc]
 
 def run(job: ExportImageClassifierJob, paths: JobPaths, progress: Progress) -> Contents:
     folder = reset_packaged_folder(paths)
-    source = fetch(job.checkpoint, paths.work, paths.open_store(), lambda *_: None).folder
+    source = fetch(job.checkpoint, paths.work, paths.open_store(), keep_alive(progress)).folder
     preprocessing = find_preprocessing(
         job.checkpoint.location,
         [file.name for file in job.checkpoint.files],

@@ -9,6 +9,7 @@ import transformers
 from modelyard.client.folders import read_json
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.progress import Progress
+from modelyard.jobs.reference import prepare_transformers
 from modelyard.jobs.reference.decoder import load_adapter, load_decoder
 from modelyard.packaging import to_safetensors
 from modelyard.packaging.adapter import no_effect_error
@@ -24,8 +25,7 @@ _WARNING = (
 
 
 def resave(view: CheckpointView, quant: str, folder: Path, progress: Progress) -> Contents:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    prepare_transformers()
     progress(0, "loading the checkpoint")
     model = load_decoder(view)
     if view.base:

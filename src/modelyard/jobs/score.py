@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-import transformers
 from jinja2 import TemplateError
 
 from modelyard.core.progress import Progress, keep_alive, subrange
+from modelyard.jobs.reference import prepare_transformers
 from modelyard.jobs.reference.decoder import ReferenceDecoder
 from modelyard.jobs.reference.tokenizers import load_tokenizers
 from modelyard.jobs.specs import JobPaths, ScoreJob
@@ -16,8 +16,7 @@ from modelyard.schemas.scoring import ScoringRequest, ScoringResult
 
 
 def run(job: ScoreJob, paths: JobPaths, progress: Progress) -> ScoringResult:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    prepare_transformers()
     view = fetch(job.original, paths.work, paths.open_store(), keep_alive(progress))
     request = job.question
     progress(0, "loading the source checkpoint")

@@ -12,14 +12,13 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
-import transformers
 
 from modelyard.client.folders import read_json
-from modelyard.core import machine
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.extras import require_extra
 from modelyard.engines.sampler import Floats
 from modelyard.engines.transformers.loading import load_model
+from modelyard.jobs.reference import prepare_transformers
 from modelyard.jobs.reference.decoder import load_decoder, parameters_read_by, swap_during_forward
 from modelyard.packaging.architectures import architecture_of
 from modelyard.packaging.architectures.base import WeightMapping
@@ -40,8 +39,8 @@ class _TransformersReference:
         for start in range(0, len(ids), _PREFILL_CHUNK_TOKENS):
             with torch.inference_mode():
                 chunk = torch.tensor([ids[start : start + _PREFILL_CHUNK_TOKENS]])
-                output = self._model(input_ids=chunk, past_key_values=kv_cache, use_cache=True)
-            kv_cache = output.past_key_values
+                output = self._model(input_ids=chunk, cache=kv_cache, use_cache=True)
+            kv_cache = output.cache
             yield from output.logits[0, max(first - start, 0) :].numpy()
 
 
@@ -49,8 +48,7 @@ class AsStored(_TransformersReference):
     """A safetensors artifact, which transformers loads directly."""
 
     def __init__(self, folder: Path, quant: str) -> None:
-        transformers.logging.set_verbosity_error()
-        torch.set_num_threads(machine.cores())
+        prepare_transformers()
         if quant in ("awq", "gptq"):
             message = f"transformers needs GPU kernels to load {quant}."
             raise ModelyardError(Code.UNSUPPORTED, message, "Release it as fp8 or bf16.")
@@ -63,8 +61,7 @@ class Dequantized(_TransformersReference):
     """A GGUF artifact, whose weights are dequantized only during each module's forward pass."""
 
     def __init__(self, view: CheckpointView, file: Path) -> None:
-        transformers.logging.set_verbosity_error()
-        torch.set_num_threads(machine.cores())
+        prepare_transformers()
         self._model = load_decoder(view).eval()
         with file.open("rb") as stream:
             header = read_header(stream, file.name)

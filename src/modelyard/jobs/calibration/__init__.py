@@ -4,7 +4,6 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-import transformers
 from gguf import GGMLQuantizationType as Type
 
 from modelyard.core.errors import Code, ModelyardError
@@ -15,6 +14,7 @@ from modelyard.jobs.calibration.blocks import CODE_RANGES
 from modelyard.jobs.calibration.sequential import SequentialQuantizer
 from modelyard.jobs.calibration.source import SourceModel
 from modelyard.jobs.calibration.text import continue_prompts, encode_prompts
+from modelyard.jobs.reference import prepare_transformers
 from modelyard.jobs.reference.tokenizers import load_tokenizers
 from modelyard.packaging.gguf.writer import GgufEntry, require_encodable
 from modelyard.packaging.sources.view import CheckpointView
@@ -33,8 +33,7 @@ def calibrate(
     progress: Progress,
 ) -> Calibrated:
     """Calibrate the tensors that `entries` would round, and leave the results in `scratch`."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    prepare_transformers()
     require_encodable(entries, keep_alive(progress))
 
     def run_on(device: str) -> Calibrated:

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx
 
-from modelyard.core.progress import Progress
+from modelyard.core.progress import Progress, keep_alive
 from modelyard.jobs.export.calibration import calibrate_channels
 from modelyard.jobs.export.graph import export_graph
 from modelyard.jobs.export.modules import keep_score_logits, load_layers, load_library_tokenizer
@@ -23,7 +23,7 @@ GRAPH_FILE, WEIGHTS_FILE = "model.onnx", "model.onnx.data"
 
 def run(job: ExportJob, paths: JobPaths, progress: Progress) -> Contents:
     folder, encoding = reset_packaged_folder(paths), job.encoding
-    view = fetch(job.checkpoint, paths.work, paths.open_store(), lambda *_: None)
+    view = fetch(job.checkpoint, paths.work, paths.open_store(), keep_alive(progress))
     progress(0.1, "loading")
     model = load_encoder(view.folder, encoding)
     tokenizer, token_types = load_tokenizer(view.folder), uses_token_types(model)

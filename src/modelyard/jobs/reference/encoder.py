@@ -6,20 +6,14 @@ from typing import Any
 import torch
 import transformers
 
-from modelyard.core import machine
 from modelyard.core.errors import Code, ModelyardError
+from modelyard.jobs.reference import prepare_transformers
 from modelyard.schemas.encoding import Encoding
 
 _AUTO_CLASSES = {
     "entities": "AutoModelForTokenClassification",
     "classify_image": "AutoModelForImageClassification",
 }
-
-
-def prepare_transformers() -> None:
-    torch.set_num_threads(machine.cores())
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
 
 
 def load_encoder(folder: Path, encoding: Encoding) -> Any:

@@ -12,7 +12,7 @@ import torch
 
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.progress import Meter
-from modelyard.jobs.reference.encoder import prepare_transformers
+from modelyard.jobs.reference import prepare_transformers
 from modelyard.jobs.specs import EncodeJob
 from modelyard.packaging.encoders import count_positions, read_encoding
 from modelyard.packaging.sources.local import FolderSource
