@@ -137,6 +137,7 @@ async def test_encoders_get_their_fields_usual_metrics(load):
     ("row", "problem"),
     [
         ({"expected": None}, "has no `expected`"),
+        ({"expected": None, "category": "pin"}, "under `category`, rename"),
         ({"prompt": ""}, "holds no prompt"),
         ({"id": "first"}, "repeats the id"),
         ({"grader": "contians"}, "Did you mean contains"),

@@ -67,6 +67,9 @@ def resolve_cases(
             expected = GRADERS[name].read_expected(case, labels)
         except ValueError as error:
             hint = f"Its grader is {name}. Fix the line, or name another grader."
+            if case.expected is None and case.other:
+                columns = ", ".join(f"`{column}`" for column in case.other)
+                hint = f"If the answer is under {columns:.200}, rename that to `expected`. {hint}"
             raise BadLine(file.name, case.line, str(error), hint) from None
         resolved.append(case.model_copy(update={"grader": name, "expected": expected}))
     return resolved
