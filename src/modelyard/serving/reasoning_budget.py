@@ -40,7 +40,8 @@ async def sample_within_budget(
     assert format
     prefill = prefill_of(prompt)
     closed = format.closed_reasoning(prefill or prompt_tail(prompter, prompt), "".join(pieces))
-    if prefill:  # The second call continues a message whose reasoning is no longer open.
+    if prompt.messages and prefill:
+        # The second call continues a message whose reasoning is no longer open.
         *earlier, last = prompt.messages
         prompt = replace(prompt, messages=[*earlier, last | {"content": prefill + closed}])
     ids = await run_in_lane(prompter.template, prompter.tokenize, closed)
