@@ -98,7 +98,11 @@ class BaseSanity(Check[SanityCheck, Probed[P]]):
             why = "is incoherent on these inputs" if probed.live_probe else "has another task"
             why = f"{live} {why}" if live else "there is no live release"
             summary = f"Sanity can only warn, because {why}."
-            warnings += [f"It looks broken: {problems}."] if problems else []
+            if problems:
+                warnings.append(
+                    f"It looks broken: {problems}. A narrow fine-tune can look like this, so "
+                    "judge one by an eval of its own task."
+                )
         elif not problems:
             verdict, summary = Verdict.PASSED, f"It shows no collapse, compared with {live}."
         elif context.config.waivable and _is_vouched_for(context.subject.evidence.get("eval")):
