@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -74,6 +76,14 @@ def test_only_the_named_transitions_change_a_releases_state():
         return is_assigned and node.attr in state and ast.unparse(node.value) != "self"
 
     assert places(assigns_state, outside=("pipeline/transitions.py",)) == []
+
+
+def test_the_server_and_the_packaging_job_start_without_slow_libraries():
+    code = "import sys, modelyard.server.process, modelyard.jobs.package; print(*sys.modules)"
+
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+    assert not {"ml_dtypes", "onnx", "openvino", "scipy", "torch", "transformers"} & set(loaded)
 
 
 def test_no_public_class_name_is_defined_twice():

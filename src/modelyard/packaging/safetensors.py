@@ -3,12 +3,11 @@
 import json
 import math
 import os
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, BinaryIO, NamedTuple
 
 import numpy as np
-from ml_dtypes import float8_e4m3fn
 from pydantic import BaseModel, Field, TypeAdapter
 
 from modelyard.core.errors import Code, ModelyardError
@@ -16,7 +15,6 @@ from modelyard.core.text import refuse_lfs_pointer
 from modelyard.packaging.tensor import FP8, Floats, LazyTensor
 
 _NUMPY_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", FP8: "u1", "U8": "u1"}
-_FP8_VALUES = np.arange(256, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _MAX_ELEMENTS = 2**48
 _Size = Annotated[int, Field(strict=True, ge=0)]
@@ -113,8 +111,15 @@ def _read_rows(file: Path, name: str, entry: TensorLocation, start: int, stop: i
     if entry.dtype == "BF16":  # the upper half of a float32
         values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
     elif entry.dtype == FP8:
-        values = _FP8_VALUES.take(values)
+        values = _fp8_values().take(values)
     return values.astype(np.float32, copy=False).reshape(stop - start, *entry.shape[1:])
+
+
+@cache
+def _fp8_values() -> Floats:
+    from ml_dtypes import float8_e4m3fn  # Importing it takes most of a second.
+
+    return np.arange(256, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)
 
 
 def _invalid_file_error(name: str) -> ModelyardError:
