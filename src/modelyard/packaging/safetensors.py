@@ -119,7 +119,7 @@ def _read_rows(file: Path, name: str, entry: TensorLocation, start: int, stop: i
 def _fp8_values() -> Floats:
     from ml_dtypes import float8_e4m3fn  # Importing it takes most of a second.
 
-    return np.arange(256, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)
+    return np.asarray(np.arange(256, dtype=np.uint8).view(float8_e4m3fn), np.float32)
 
 
 def _invalid_file_error(name: str) -> ModelyardError:
