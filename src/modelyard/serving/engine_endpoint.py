@@ -287,7 +287,7 @@ class EngineEndpoint(TextEndpoint):
         if length > max_characters(self.launch.context) and not self.generation.truncate:
             raise self._too_long(f"about {length:,} characters")
         lane = self.prompter.template
-        is_small = length + len(str(template.variables)) <= _MAX_SMALL_CHARACTERS
+        is_small = length + len(f"{tools}{template.variables}") <= _MAX_SMALL_CHARACTERS
         return await run_in_lane(
             lane, self._tokenize, prompt, tools, lead, template, is_small=is_small
         )
