@@ -51,6 +51,9 @@ def _example(
     task = model.task if isinstance(model, TextEndpoint) else model.encoding.task
     if problem := input_mismatch(case.prompt, task):
         raise row.error(problem, INPUT_HINT)
+    if isinstance(case.expected, list) and task != "entities":
+        hint = "Give one, or grade the file with `modelyard eval`."
+        raise row.error("has a list of answers, and a suite compares a reply with one", hint)
     input: Any = case.prompt
     expected = None if case.expected is None else str(case.expected)
     if task == "embed":
