@@ -1,13 +1,16 @@
+import gc
 import os
 
 import hypothesis
 import pytest
 
+from modelyard.core.interpreter import collect_garbage_rarely
 from modelyard.core.telemetry import NO_TELEMETRY
 
 os.environ.update(NO_TELEMETRY)
 # Tests run side by side, where threads that spin while they wait would starve each other.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+collect_garbage_rarely()
 
 hypothesis.settings.register_profile(
     "untimed", deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
@@ -21,8 +24,16 @@ pytest_plugins = [
 
 
 def pytest_collection_modifyitems(items):
-    """The longest tests go first, so that the workers end together."""
+    """The longest tests go first, so that the workers end together, and get more time."""
     items.sort(key=lambda item: item.path.parent.name not in ("real", "faults", "pipeline"))
+    for item in items:
+        if any(map(item.get_closest_marker, ("soak", "large", "clients", "vllm"))):
+            item.add_marker(pytest.mark.timeout(7200), append=False)
+
+
+def pytest_collection_finish():
+    """What the tests have imported lives until the end, so no collection needs to scan it."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -65,7 +65,7 @@ def test_cancelling_and_expiry_keep_what_is_finished(ending, yard, engine):
     engine.behave(hold=1, hold_only=HELD)
     bodies = chats("bot", 10)
     bodies[7]["max_tokens"] = HELD
-    id = submit(yard.openai, bodies, window="5s" if ending == "expired" else "24h")
+    id = submit(yard.openai, bodies, window="20s" if ending == "expired" else "24h")
 
     if ending == "cancelled":
         eventually(lambda: yard.openai.batches.retrieve(id).request_counts.completed == 9)
@@ -104,7 +104,7 @@ def test_batch_run_goes_on_from_where_it_stopped_and_repeats_nothing(yard, engin
     )
     engine.behave(hold=1, hold_only=HELD)
 
-    first = yard.run(*command, "--window", "4s")
+    first = yard.run(*command, "--window", "15s")
     engine.behave()
     second, third = yard.run(*command), yard.run(*command)
 

@@ -107,9 +107,7 @@ def test_a_cheat_is_caught_on_its_first_unit(how, yard, name, tmp_path):
     assert tried[0].validity == "invalid"
 
 
-@pytest.mark.parametrize(
-    "units", [2, pytest.param(200, marks=[pytest.mark.soak, pytest.mark.timeout(7200)])]
-)
+@pytest.mark.parametrize("units", [2, pytest.param(200, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("engine", ["llamacpp", "openvino"])
 def test_an_honest_worker_passes_every_unit(engine, units, yard, name, tmp_path):
     id = submit(yard.openai, bodies(units * UNIT, SETTINGS, 32), workers="only")

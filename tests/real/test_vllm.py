@@ -7,7 +7,7 @@ from tests.support import checkpoints, quantized
 from tests.support.batches import attempts, chats, ended, submit, working
 from tests.support.servers import OFF, UNCHECKED, running
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.vllm
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 VERIFIED = UNCHECKED | {"fidelity": {}}

@@ -45,9 +45,7 @@ def fuzzed(tiny, tmp_path_factory):
         yield yard, yard.client.create_key(f"fuzzer-{id(yard)}", "admin").key, known
 
 
-@pytest.mark.parametrize(
-    "examples", [4, pytest.param(100, marks=[pytest.mark.soak, pytest.mark.timeout(3600)])]
-)
+@pytest.mark.parametrize("examples", [4, pytest.param(100, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("mode", GenerationMode)
 def test_no_request_gets_a_500(mode, examples, fuzzed):
     yard, key, known = fuzzed

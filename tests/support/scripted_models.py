@@ -64,7 +64,7 @@ class ScriptedPool:
     async def score(self, ids, first, top=0):
         return [Token(id, self.logprob(ids)) for id in ids[first:]]
 
-    async def predict(self, rows, tokens):
+    async def predict(self, rows, tokens, may_retry):
         outputs = [sound_output(seed_of(row)) for row in rows]
         if self.fault:
             outputs = [np.full_like(each, self.logprob(())) for each in outputs]

@@ -139,10 +139,11 @@ def modelyard(*arguments, home, env=None, **options):
 
 
 def eventually(condition, seconds=90):
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "The condition never held."
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < seconds, "The condition never held."
+        time.sleep(min(0.02 + waited / 20, 0.3))  # Asking often takes the cores from the work.
     return result
 
 
