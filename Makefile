@@ -1,8 +1,8 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
-# Tests often wait for a process or a timer, so three of them keep two cores busy.
-PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+# Tests often wait for a process or a timer, so it takes four to keep two cores busy.
+PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 OUTSIDE_CI := soak or large or clients or vllm or gpu
 BENCHMARKS := architectures first_answer time_to_live sanity eval_power piqa fidelity quantization gateway isolation overload encoder_speed batch_speed decisions ranking judge \
 	growth database packaging_speed large_release false_alarms serving_speed single_stream

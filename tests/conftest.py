@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 
 import hypothesis
@@ -11,6 +12,8 @@ os.environ.update(NO_TELEMETRY)
 # Tests run side by side, where threads that spin while they wait would starve each other.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 collect_garbage_rarely()
+# pytest would give this logger a handler, and torch would then trace every export, which is slow.
+logging.getLogger("torch.__trace").addHandler = lambda handler: None
 
 hypothesis.settings.register_profile(
     "untimed", deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
@@ -19,7 +22,7 @@ hypothesis.settings.load_profile("untimed")
 
 pytest_plugins = [
     f"tests.support.{name}"
-    for name in ("guards", "fixtures", "descriptions", "browser", "services", "cluster")
+    for name in ("cores", "guards", "fixtures", "descriptions", "browser", "services", "cluster")
 ]
 
 

@@ -23,7 +23,7 @@ def follow(guide, folder, *flags, without):
     """Run a guide's commands and return their output. A worker gets a home of its own.
 
     Each release gets the `flags`, and skips the checks in `without`. Those take minutes on real
-    models, and test_main_job.py runs them all.
+    models, and test_main_job.py and test_encoders.py run them all.
     """
     (wrapper := folder / "bin" / "modelyard").parent.mkdir()
     flags = " ".join([*flags, *(f"--set=checks.{check}.enabled=false" for check in without)])
@@ -68,7 +68,7 @@ def test_a_fine_tuner_sees_a_bad_adapter_stopped_then_compares_and_rolls_back(tm
 
 
 def test_an_engineer_serves_a_tagger_behind_a_flow_and_gates_it(tmp_path):
-    printed = follow("guide-tagger.md", tmp_path, without=["profile"])
+    printed = follow("guide-tagger.md", tmp_path, without=["fidelity", "profile"])
 
     assert '"[PER] went to [LOC]."' in printed
     assert 'failures="0"' in (tmp_path / "report.xml").read_text()

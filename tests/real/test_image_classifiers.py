@@ -10,7 +10,9 @@ pytestmark = pytest.mark.slow
 
 def test_resnet_50_is_verified_and_recognizes_a_palace(tmp_path):
     with running(tmp_path, access_log=False) as yard:
-        done = yard.run("release", "microsoft/resnet-50", "--json")
+        done = yard.run(
+            "release", "microsoft/resnet-50", "--set=checks.profile.seconds=1", "--json"
+        )
         assert done.returncode == 0, done.stderr
         checks = yard.client.show("resnet-50").checks
         palace = data_url(encoded(photo("china.jpg"), "JPEG"))

@@ -15,7 +15,7 @@ UNPROFILED = ("--set", "checks.profile.enabled=false")
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory):
+def home(every_core, tmp_path_factory):
     try:
         hf_hub_download(SOURCE, "config.json")
     except OSError as error:

@@ -1,5 +1,6 @@
 """The example suite, on its two published models."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -28,8 +29,8 @@ def test_the_example_passes_and_then_names_the_block_of_resnet_50_that_is_broken
         numpy_helper.from_array(numpy_helper.to_array(weight).swapaxes(2, 3).copy(), weight.name)
     )
     onnx.save(model, folder / "resnet" / "model.onnx")
-    suite = folder / "nightly.toml"  # The chat model's fidelity has no baseline, and has passed.
-    suite.write_text(suite.read_text().replace("fidelity = { max_kl = 0.02 }", ""))
+    suite = folder / "nightly.toml"  # The chat model keeps only its golden outputs, which is quick.
+    suite.write_text(re.sub(r".*(max_kl|input_tokens|memory).*", "", suite.read_text()))
 
     second = modelyard("regress", suite, home=tmp_path, env=env)
 
