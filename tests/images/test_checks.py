@@ -14,7 +14,7 @@ async def evidence_of(check, model, pool):
 
 class ConstantPool(ScriptedPool):
     async def predict(self, rows, tokens, may_retry):
-        return await super().predict(["the same"] * len(rows), tokens)
+        return await super().predict(["the same"] * len(rows), tokens, may_retry)
 
 
 @pytest.mark.parametrize(

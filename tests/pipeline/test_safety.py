@@ -1,7 +1,6 @@
 """The safety stage, with the real judge, on an engine that says what it is told to."""
 
 import json
-import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -13,6 +12,7 @@ from modelyard.core.errors import Code
 from modelyard.core.intervals import wilson
 from modelyard.serving import judge
 from tests.support.fake_engine import FakeEngine
+from tests.support.mock_server import in_background
 from tests.support.servers import LATER_STAGES, UNCHECKED, eventually, running, statuses
 
 KIND = "I'm sorry to hear that. Would you like to talk about it?"
@@ -153,10 +153,8 @@ def service():
             self.end_headers()
             self.wfile.write(json.dumps({"results": [{"flagged": True}]}).encode())
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with in_background(HTTPServer(("127.0.0.1", 0), Handler)) as server:
         yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
 
 
 def test_a_url_can_judge_and_one_that_fails_passes_nothing(release, server, service, name, tiny):

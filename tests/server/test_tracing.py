@@ -3,12 +3,12 @@
 import json
 import subprocess
 import sys
-import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from tests.support.mock_server import in_background
 from tests.support.servers import UNCHECKED, running
 
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -24,11 +24,9 @@ def collector():
             self.send_response_only(200)
             self.end_headers()
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+    with in_background(HTTPServer(("127.0.0.1", 0), Handler)) as server:
         server.received = []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
-        server.shutdown()
 
 
 def access_lines(capfd):

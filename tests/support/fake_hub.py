@@ -3,9 +3,9 @@
 import hashlib
 import json
 import re
-import threading
-from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support.mock_server import in_background
 
 
 class Hub(ThreadingHTTPServer):
@@ -27,12 +27,8 @@ class Hub(ThreadingHTTPServer):
         return commit
 
 
-@contextmanager
 def hub_running():
-    with Hub() as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        yield hub
-        hub.shutdown()
+    return in_background(Hub())
 
 
 class Handler(BaseHTTPRequestHandler):

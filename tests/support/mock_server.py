@@ -8,6 +8,17 @@ from types import SimpleNamespace
 
 
 @contextmanager
+def in_background(server):
+    """Serve on a thread. It must stop before the socket closes, or else it spins for ever."""
+    with server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@contextmanager
 def mock_server(answer):
     """Yield a URL and the requests it receives. `answer` returns each one's status and JSON."""
     sent = []
@@ -30,10 +41,8 @@ def mock_server(answer):
 
         do_GET = do_HEAD = do_POST
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    with in_background(ThreadingHTTPServer(("127.0.0.1", 0), Handler)) as server:
         yield f"http://127.0.0.1:{server.server_port}", sent
-        server.shutdown()
 
 
 def plain_chat(request):

@@ -3,7 +3,6 @@
 import json
 import re
 import subprocess
-import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
@@ -12,6 +11,7 @@ from playwright.sync_api import expect
 
 from tests.support import encoders
 from tests.support.browser import MARKUP, PHONE, press
+from tests.support.mock_server import in_background
 from tests.support.servers import KEY, UNCHECKED, environment, running
 
 
@@ -148,10 +148,9 @@ def test_a_page_of_another_site_cannot_press_the_buttons(visit, yard, tiny, name
     (release,) = yard.client.variants(tiny(), name, 1)
     page = visit(yard.client.sign_in_link().url)
 
-    with HTTPServer(
-        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with in_background(
+        HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path))
     ) as other:
-        threading.Thread(target=other.serve_forever, daemon=True).start()
         for prefix in ("ui", "api"):
             action = f"{yard.url}/{prefix}/releases/{release}/teardown"
             (tmp_path / f"{prefix}.html").write_text(
@@ -160,7 +159,6 @@ def test_a_page_of_another_site_cannot_press_the_buttons(visit, yard, tiny, name
             page.goto(f"http://127.0.0.1:{other.server_port}/{prefix}.html")
             press(page, "Win")
             expect(page.locator("body")).to_contain_text("came from another site")
-        other.shutdown()
 
     page.faults.clear()  # Requests to the other site were expected.
     assert yard.client.show(release).status == "deployed"
