@@ -40,7 +40,7 @@ def is_bare(cluster, *others):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-def test_the_real_model_is_released_whole(outside_data, serving, cluster):
+def test_the_real_model_is_released_whole(outside_data, brief_fidelity, serving, cluster):
     shorter = ["--set=generation.max_input_tokens=100", "--set=generation.max_tokens=8"]
     shorter += ["--set=context=256", "--set=checks.profile.seconds=1"]
     shorter += ['--set=checks.safety.prompts=["Hi!"]']

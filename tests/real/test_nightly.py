@@ -17,7 +17,9 @@ from tests.support.servers import environment, modelyard
 def test_the_example_passes_and_then_names_the_block_of_resnet_50_that_is_broken(tmp_path):
     folder = shutil.copytree(ROOT / "examples" / "nightly", tmp_path / "nightly")
     env = {"PATH": f"{Path(sys.executable).parent}:{environment(tmp_path)['PATH']}"}
-    first = modelyard("regress", folder / "nightly.toml", "--accept", home=tmp_path, env=env)
+    suite = folder / "nightly.toml"  # A short context shortens the prompts that the checks use.
+    suite.write_text(suite.read_text().replace("context = 2048", "context = 256"))
+    first = modelyard("regress", suite, "--accept", home=tmp_path, env=env)
     assert first.returncode == 0, first.stdout
     model = onnx.load(folder / "resnet" / "model.onnx")
     (weight,) = (
@@ -29,7 +31,7 @@ def test_the_example_passes_and_then_names_the_block_of_resnet_50_that_is_broken
         numpy_helper.from_array(numpy_helper.to_array(weight).swapaxes(2, 3).copy(), weight.name)
     )
     onnx.save(model, folder / "resnet" / "model.onnx")
-    suite = folder / "nightly.toml"  # The chat model keeps only its golden outputs, which is quick.
+    # The chat model keeps only its golden outputs, which is quick.
     suite.write_text(re.sub(r".*(max_kl|input_tokens|memory).*", "", suite.read_text()))
 
     second = modelyard("regress", suite, home=tmp_path, env=env)

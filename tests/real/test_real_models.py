@@ -8,7 +8,7 @@ from huggingface_hub import snapshot_download
 from tests.support.checkpoints import edit_json
 from tests.support.servers import BRIEFLY, UNCHECKED, running
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("brief_fidelity")]
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A short context shortens the prompts that the checks use.

@@ -11,6 +11,7 @@ import pytest
 from filelock import FileLock
 
 from modelyard import ModelyardError
+from modelyard.checks.fidelity import kl
 from modelyard.engines.transformers import probe
 from modelyard.kinds import fallback
 from modelyard.packaging.gguf.requantize import install_quantizer
@@ -102,6 +103,12 @@ def outside_data():
     if not folder.is_dir():
         pytest.skip("The public test data is absent; MODELYARD_TEST_DATA names its folder.")
     return folder
+
+
+@pytest.fixture
+def brief_fidelity(monkeypatch):
+    """Start with a smaller sample, for a real model whose KL divergence is far from the limit."""
+    monkeypatch.setattr(kl, "_TOKEN_BUDGETS", {"short": (400, 8000), "long": (80, 1280)})
 
 
 @pytest.fixture
