@@ -28,7 +28,8 @@ pytest_plugins = [
 
 def pytest_collection_modifyitems(items):
     """The longest tests go first, so that the workers end together, and get more time."""
-    items.sort(key=lambda item: item.path.parent.name not in ("real", "faults", "pipeline"))
+    longest = "real", "faults", "pipeline", "upgrades", "web"
+    items.sort(key=lambda item: item.path.parent.name not in longest)
     for item in items:
         if any(map(item.get_closest_marker, ("soak", "large", "clients", "vllm"))):
             item.add_marker(pytest.mark.timeout(7200), append=False)
