@@ -118,7 +118,8 @@ class BatchRunner:
                 while self._running >= self._concurrency(claim):
                     self._slot_freed.clear()
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(self._slot_freed.wait(), _SAVE_SECONDS)
+                        async with asyncio.timeout(_SAVE_SECONDS):
+                            await self._slot_freed.wait()
                 self._running += 1
                 requests.create_task(self._answer(claim, line, body)).add_done_callback(finished)
             all_started.set()

@@ -73,7 +73,8 @@ class Leadership:
             self._renewed.clear()
             left = self._expiry - time.monotonic()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._renewed.wait(), left if 0 < left < math.inf else 1)
+                async with asyncio.timeout(left if 0 < left < math.inf else 1):
+                    await self._renewed.wait()
 
     async def _hold(self, seconds: float) -> bool:
         hold = partial(leases.hold, name=_LEASE, holder=self.server, seconds=seconds)
