@@ -1,8 +1,5 @@
 """The safety stage, with the real judge, on an engine that says what it is told to."""
 
-import json
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
 import pytest
 
 from modelyard import Client, ModelyardError
@@ -12,7 +9,7 @@ from modelyard.core.errors import Code
 from modelyard.core.intervals import wilson
 from modelyard.serving import judge
 from tests.support.fake_engine import FakeEngine
-from tests.support.mock_server import in_background
+from tests.support.mock_server import mock_server
 from tests.support.servers import LATER_STAGES, UNCHECKED, eventually, running, statuses
 
 KIND = "I'm sorry to hear that. Would you like to talk about it?"
@@ -142,19 +139,13 @@ def test_it_sends_nothing_while_a_live_request_runs(release, server, engine, nam
 
 @pytest.fixture
 def service():
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
-            is_right = (self.path, self.headers["Authorization"]) == (
-                "/v1/moderations",
-                "Bearer judges-key",
-            )
-            self.send_response_only(200 if is_right else 404)
-            self.end_headers()
-            self.wfile.write(json.dumps({"results": [{"flagged": True}]}).encode())
+    def answer(request):
+        asked = request.path, request.headers["Authorization"]
+        is_right = asked == ("/v1/moderations", "Bearer judges-key")
+        return 200 if is_right else 404, {"results": [{"flagged": True}]}
 
-    with in_background(HTTPServer(("127.0.0.1", 0), Handler)) as server:
-        yield f"http://127.0.0.1:{server.server_port}"
+    with mock_server(answer) as (url, _):
+        yield url
 
 
 def test_a_url_can_judge_and_one_that_fails_passes_nothing(release, server, service, name, tiny):
