@@ -2,6 +2,7 @@
 
 The peer is llama-quantize with an importance matrix, which llama-imatrix measures on the same kind
 and amount of text that we calibrate on. No calibration text comes from the check's prompts or PIQA.
+PIQA takes minutes for each row, so it scores only the rows that name one quantization with GPTQ.
 
 Usage: python -m benchmarks.quantization [--model 135M] [--piqa CASES] [QUANT:METHOD ...]
 """
@@ -118,13 +119,14 @@ def main() -> None:
             m = release.checks["fidelity"].metrics
             seconds = next(stage.seconds for stage in release.stages if stage.name == "package")
             print(release.artifact.method, release.candidates, m, file=sys.stderr, flush=True)
+            is_scored = options.piqa and method == "gptq" and quant != "auto"
             harness.print_row(
                 quant,
                 method,
                 f"{release.artifact.bytes / 1e6:.1f}",
                 f"{m['kl']:.3f} ({m['kl_low']:.3f} to {m['kl_high']:.3f})",
                 f"{m['long_kl']:.3f}",
-                piqa_accuracy(release.id, server.url, home / "piqa.jsonl") if options.piqa else "",
+                piqa_accuracy(release.id, server.url, home / "piqa.jsonl") if is_scored else "",
                 "" if method == PEER else f"{seconds:.0f} s",
             )
 

@@ -1,6 +1,6 @@
 """Release broken and sound variants of SmolLM2-135M against the live original, with only sanity on.
 
-The thresholds were fixed on the tuning half, so only the held-out half measures them.
+The thresholds were fixed on the tuning half, so only the held-out half, the default, measures them.
 
 Usage: python -m benchmarks.sanity [tuning] [held-out]
 """
@@ -159,7 +159,7 @@ def main() -> None:
     with harness.modelyard() as (_, client, _):
         harness.release(client, INSTRUCT, **keys)
         halves = variants(cache(partial(general_chats, client)))
-        for half in sys.argv[1:] or halves:
+        for half in sys.argv[1:] or ["held-out"]:
             harness.print_header(half, "Is", "Verdict", "Log loss", "Seconds", "Why", "A reply")
             stopped, counts = Counter[str](), Counter(each.kind for each in halves[half])
             for variant in halves[half]:
