@@ -25,7 +25,7 @@ from pydantic_core import to_json
 
 from benchmarks.background_load import background_load
 from benchmarks.harness import print_header, print_row
-from benchmarks.replay import MIN_SAMPLES, replay_paired, replay_stored
+from benchmarks.replay import MIN_SAMPLES, Rule, replay_paired, replay_stored
 from modelyard.checks.baseline import comparison, paired
 from modelyard.checks.baseline.sampling import Sampler, add_sample, serving_pids
 from modelyard.checks.baseline.timings import LatencyCheck
@@ -83,12 +83,10 @@ def replays(
     model: str, recording: Recording
 ) -> Iterator[tuple[str, str, Callable[[float], Counter[str]]]]:
     """Yield each condition and method, with a function from a slowdown to the findings."""
-    rules = {"stored wall time": comparison.by_wall_time}
+    rules: dict[str, Rule] = {"stored wall time": comparison.by_wall_time}
     if recording["quiet"].cpu_seconds:
-        rules |= {
-            "stored CPU time": comparison.by_cpu_time,
-            "stored, as the check chooses": comparison.compare,
-        }
+        rules["stored CPU time"] = comparison.by_cpu_time
+    rules["stored, as the check chooses"] = comparison.compare
     for accepted, later in (("quiet", "quiet"), ("loaded", "loaded"), ("quiet", "loaded")):
         condition = later if accepted == later else "loaded, accepted when quiet"
         if model == CHAT and accepted == later:

@@ -63,6 +63,28 @@ def test_cpu_time_judges_on_contended_cores_and_excuses_no_wall_time(
     assert (found.method, found.finding) == (method, finding)
 
 
+@pytest.mark.parametrize(
+    ("then", "now", "on_these_cores", "finding"),
+    [
+        (1, 1.5, True, "contended"),
+        (1, 1, True, "slower"),
+        (1.5, 1.5, True, "slower"),
+        (1, 1.5, False, "slower"),
+    ],
+)
+def test_with_no_cpu_time_only_new_contention_leaves_a_slowdown_undecided(
+    then, now, on_these_cores, finding
+):
+    baseline, current = (
+        Measurement(value=0, seconds=[wall] * 30, yardstick=[load] * 30, cpu_yardstick=[1] * 30)
+        for wall, load in ((1, then), (2, now))
+    )
+
+    found = comparison.compare(current, baseline, 0.1, on_these_cores=on_these_cores)
+
+    assert found.finding == finding
+
+
 def test_a_baseline_with_no_cpu_time_is_compared_by_wall_time():
     old = Measurement(value=0, seconds=[1] * 30, yardstick=[1] * 30)
     now = old.model_copy(update={"cpu_seconds": [9] * 30, "cpu_yardstick": [0.5] * 30})

@@ -48,11 +48,16 @@ def compare(
     """Compare by wall time, or by CPU time if other processes contended for the cores.
 
     CPU time cannot clear a model by itself. It leaves out waiting, and spinning threads use less of
-    it under contention. So a slowdown that shows only in wall time is then left undecided.
+    it under contention. So a slowdown that shows only in wall time is then left undecided. With
+    no CPU time, so is any slowdown, if the baseline had the cores to itself.
     """
     wall = by_wall_time(current, baseline, tolerance, on_these_cores=on_these_cores)
-    if not (baseline.cpu_seconds and _was_contended(current)):
+    if not (on_these_cores and _was_contended(current)):
         return wall
+    if not (current.cpu_seconds and baseline.cpu_seconds):
+        had_free_cores = baseline.cpu_yardstick and not _was_contended(baseline)
+        is_undecided = had_free_cores and wall.finding == "slower"
+        return wall._replace(finding="contended") if is_undecided else wall
     cpu = by_cpu_time(current, baseline, tolerance)
     is_settled = wall.is_settled and cpu.is_settled
     if cpu.finding == "slower":

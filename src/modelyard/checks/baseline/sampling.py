@@ -34,8 +34,7 @@ async def add_sample(series: Measurement, sample: Sampler, pids: Sequence[int] =
         series.cpu_seconds.append(_rounded(spent))
     started = time.process_time()
     series.yardstick.append(_rounded(_time_calibration_task()))
-    if pids:
-        series.cpu_yardstick.append(_rounded((time.process_time() - started) / machine.cores()))
+    series.cpu_yardstick.append(_rounded((time.process_time() - started) / machine.cores()))
     series.value = level(series.seconds)
 
 

@@ -144,7 +144,7 @@ class TimedCheck(BaselineCheck[C, Timings], ABC):
             evidence.summary += f"; the machine itself takes {change.machine:.0%} more"
         elif change.finding == "contended":
             evidence.verdict = Verdict.ERROR
-            evidence.summary += "; other processes had the cores, and CPU time shows no slowdown"
+            evidence.summary += "; other processes had the cores, which may be the whole cause"
         elif not change.is_settled:
             least = change.noise if change.method == "paired" else 2 * change.noise
             warning = f"The {self.name} is too noisy to show a change under {least:.0%}."
@@ -155,7 +155,7 @@ class TimedCheck(BaselineCheck[C, Timings], ABC):
     ) -> None:
         """Warn if the baseline has itself slowed down, which the pairs cannot show."""
         drift = _compare(context, Timings(beside))
-        if drift and context.baseline and drift.finding in ("slower", "machine"):
+        if drift and context.baseline and drift.finding in ("slower", "machine", "contended"):
             evidence.warnings.append(
                 f"The baseline's own {self.name} is {self.display(beside.value):.3g} {self.unit}, "
                 f"and was {self.display(context.baseline.value):.3g} when it was accepted. "
