@@ -416,9 +416,11 @@ def test_an_ambiguous_number_in_a_semicolon_table_is_never_guessed(number, tmp_p
         read_eval_file(save(tmp_path, [row | {"grader": "number"}], ".csv"))
 
 
-def test_a_suite_refuses_a_list_of_answers(tmp_path):
-    with pytest.raises(ModelyardError, match=r"line 1, has a list of answers"):
-        suite_examples(save(tmp_path, [{"prompt": ASK, "expected": ["a", "b"]}], ".jsonl"))
+def test_a_suite_refuses_a_list_of_labels_for_a_classifier(tmp_path):
+    model = Mock(EncoderEndpoint, encoding=SimpleNamespace(task="classify", labels=["a", "b"]))
+
+    with pytest.raises(ModelyardError, match=r"line 1, has a list of labels"):
+        read_examples(model, save(tmp_path, [{"text": ASK, "label": ["a", "b"]}], ".jsonl"), 8)
 
 
 @pytest.mark.parametrize(("labels", "expected"), [(["a", "b"], "b"), (["1.0", "2.0"], "1.0")])

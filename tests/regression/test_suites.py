@@ -53,6 +53,30 @@ def test_a_broken_layer_is_named_first_with_what_changed_in_every_report(regress
     assert "| graph | fidelity | failed | y: PCC" in (tmp_path / "summary.md").read_text()
 
 
+def test_a_list_of_answers_accepts_any_item_or_the_list_itself(regress, tmp_path):
+    replies = "four", "['4', 'four']", "five"
+    rows = [{"prompt": reply, "expected": ["4", "four"]} for reply in replies]
+    (tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    def echo(request):
+        message = request.body["messages"][-1]
+        return 200, {"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]}
+
+    with mock_server(echo) as (url, _):
+        suite = f"""
+        [[case]]
+        name = "a"
+        url = "{url}/v1"
+        model = "m"
+        golden.file = "sums.jsonl"
+        accuracy = {{ file = "sums.jsonl", min = 1 }}
+        """
+        (case,) = regress(suite, "--json").json["cases"]
+
+    wrong = [[each["prompt"] for each in check["failing_prompts"]] for check in case["checks"]]
+    assert wrong == [["five"], ["five"]]
+
+
 @pytest.mark.slow
 def test_golden_outputs_are_held_through_a_new_line_and_new_hardware(regress, tmp_path):
     said = {"content": "before"}

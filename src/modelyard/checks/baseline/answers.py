@@ -65,7 +65,7 @@ class GoldenCheck(AnswerCheck[Golden]):
             expected = accepted.get(key) if example.expected is None else example.expected
             if expected is not None:
                 compared += 1
-                if expected.strip() != output.strip():
+                if output.strip() not in map(str.strip, example.acceptable(expected)):
                     changes.append(_describe_change(example, expected.strip(), output.strip()))
                     wrong.append(_wrong_answer(example, expected, output))
         now.value = 1 - len(changes) / (compared or 1)
@@ -104,7 +104,7 @@ class AccuracyCheck(AnswerCheck[Accuracy]):
             raise ModelyardError(Code.INVALID_FILE, message, hint)
         outputs = await _answer_all(examples, subject)
         marks = "".join(
-            "1" if matches(output, example.expected or "", config.match) else "0"
+            "1" if _is_right(output, example, config.match) else "0"
             for example, output in zip(examples, outputs, strict=True)
         )
         labelled = [(example.input, example.expected) for example in examples]
@@ -145,6 +145,10 @@ async def _answer_all(examples: list[Example], subject: Subject) -> list[str]:
         subject.progress(index / len(examples), example.location)
         outputs.append(await example.answer())
     return outputs
+
+
+def _is_right(output: str, example: Example, rule: str) -> bool:
+    return any(matches(output, each, rule) for each in example.acceptable(example.expected or ""))
 
 
 def _fail_if_silent(evidence: Evidence, outputs: list[str], task: Task) -> Evidence:

@@ -1,6 +1,6 @@
 """Reads a suite's labelled file as examples, which the eval's graders put to the model."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -29,6 +29,10 @@ class Example(NamedTuple):
     input: Any  # This identifies it in a baseline.
     expected: str | None
     answer: Callable[[], Awaitable[str]]  # This calls the model.
+    alternatives: Sequence[str] = ()  # Where `expected` spells a list, each item is also right.
+
+    def acceptable(self, expected: str) -> list[str]:
+        return [expected, *self.alternatives]
 
 
 def read_examples(model: Endpoint, file: Path, max_tokens: int) -> list[Example]:
@@ -51,9 +55,10 @@ def _example(
     task = model.task if isinstance(model, TextEndpoint) else model.encoding.task
     if problem := input_mismatch(case.prompt, task):
         raise row.error(problem, INPUT_HINT)
-    if isinstance(case.expected, list) and task != "entities":
+    listed = case.expected if isinstance(case.expected, list) and task != "entities" else []
+    if listed and task not in GENERATING:
         hint = "Give one, or grade the file with `modelyard eval`."
-        raise row.error("has a list of answers, and a suite compares a reply with one", hint)
+        raise row.error("has a list of labels, and a suite compares the output with one", hint)
     input: Any = case.prompt
     expected = None if case.expected is None else str(case.expected)
     if task == "embed":
@@ -75,7 +80,7 @@ def _example(
             raise row.error(str(error), "Fix that line.") from None
     grader = next(each for each in GRADERS.values() if task in each.tasks)
     answer = partial(_answer, grader, model, case, max_tokens)
-    return Example(f"line {case.line}", input, expected, answer)
+    return Example(f"line {case.line}", input, expected, answer, list(map(str, listed)))
 
 
 async def _answer(grader: type[Grader], model: Endpoint, case: EvalCase, max_tokens: int) -> str:
