@@ -4,9 +4,13 @@ import json
 import random
 from pathlib import Path
 
+from sqlalchemy import event
+from sqlalchemy.exc import OperationalError
+
 from modelyard.arena.canary_rule import thumbs_reason
 from modelyard.client.eval_files import read_eval_file
-from tests.support.servers import UNCHECKED, running
+from modelyard.storage.tables.arena import CaptureRow
+from tests.support.servers import UNCHECKED, eventually, running
 
 
 def ask(yard, name, text, **request):
@@ -28,6 +32,28 @@ def test_nothing_is_captured_until_a_policy_says_so_and_forget_removes_it(releas
     assert plain.content == reply.choices[0].message.content
     assert arena.forget(user="ada").conversations == 1
     assert [each.number for each in arena.captures(name)] == [streamed.number]
+
+
+def test_a_capture_outlasts_an_outage_of_the_database(release, yard, name):
+    release("right", live=True)
+    yard.client.set_policy(name, capture={"share": 1})
+    failures = []
+
+    def fail_once(*_):
+        if not failures:
+            failures.append(OperationalError("INSERT", {}, OSError("disk I/O error")))
+            raise failures[0]
+
+    event.listen(CaptureRow, "after_insert", fail_once)
+    try:
+        ask(yard, name, "During")
+        eventually(lambda: failures)
+    finally:
+        event.remove(CaptureRow, "after_insert", fail_once)
+    ask(yard, name, "After")
+
+    asked = [each.messages[0]["content"] for each in yard.client.arena.captures(name)]
+    assert asked == ["After", "During"]
 
 
 def test_nothing_is_captured_when_conversations_may_not_be_stored(endpoint, tmp_path):

@@ -5,7 +5,10 @@ import logging
 import random
 from collections.abc import Sequence
 from contextlib import aclosing
+from datetime import datetime
+from typing import NamedTuple
 
+from modelyard.core.errors import ModelyardError
 from modelyard.core.settings import Settings
 from modelyard.schemas.generation import Message
 from modelyard.serving.router import Route
@@ -20,12 +23,24 @@ FLUSH_SECONDS = 1.0
 _MAX_BUFFERED_CHARACTERS = 32_000_000
 
 
+class _Conversation(NamedTuple):
+    """The columns of a `CaptureRow`. A row itself cannot be added again after a failed write."""
+
+    reply: str
+    model: str
+    release: str
+    at: datetime
+    user: str | None
+    messages: Sequence[Message]
+    content: str
+
+
 class CaptureBuffer:
     """Holds conversations in memory until a flush, so that no request waits for a write."""
 
     def __init__(self, database: Database, settings: Settings) -> None:
         self._database, self._is_allowed = database, bool(settings.conversation_days)
-        self._rows: list[CaptureRow] = []
+        self._conversations: list[_Conversation] = []
         self._characters = self._dropped = 0
         self._flushing = asyncio.Lock()
 
@@ -47,29 +62,33 @@ class CaptureBuffer:
                 if delta.index == 0:
                     parts.append(delta.text)
                     if delta.finish in ("stop", "length"):
-                        names = {"reply": reply_id, "model": route.model, "release": route.release}
-                        content = "".join(parts)
-                        self._add(
-                            CaptureRow(
-                                **names, at=now(), user=user, messages=messages, content=content
-                            )
-                        )
+                        names = reply_id, route.model, route.release
+                        self._add(_Conversation(*names, now(), user, messages, "".join(parts)))
                 yield delta
 
     async def flush(self) -> None:
+        """Write the buffered conversations. On failure, they stay buffered."""
         async with self._flushing:
-            rows, dropped = self._rows, self._dropped
-            self._rows, self._characters, self._dropped = [], 0, 0
+            taken, dropped = self._conversations, self._dropped
+            self._conversations, self._characters, self._dropped = [], 0, 0
             if dropped:
                 logger.warning(
                     "%d conversations were not captured: the database is too slow.", dropped
                 )
-            if rows:
-                await self._database.write(lambda session: session.add_all(rows))
+            rows = [CaptureRow(**each._asdict()) for each in taken]
+            try:
+                if rows:
+                    await self._database.write(lambda session: session.add_all(rows))
+            except ModelyardError:
+                newer, self._conversations, self._characters = self._conversations, [], 0
+                for conversation in taken + newer:
+                    self._add(conversation)
+                raise
 
-    def _add(self, row: CaptureRow) -> None:
-        self._characters += 1000 + len(row.content) + sum(len(m["content"]) for m in row.messages)
+    def _add(self, conversation: _Conversation) -> None:
+        texts = conversation.content, *(message["content"] for message in conversation.messages)
+        self._characters += 1000 + sum(map(len, texts))
         if self._characters > _MAX_BUFFERED_CHARACTERS:
             self._dropped += 1
         else:
-            self._rows.append(row)
+            self._conversations.append(conversation)
