@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from modelyard.batches import units
 from modelyard.batches.answering import Answerer, error_answer
 from modelyard.batches.units import Answer
 from modelyard.core.errors import Code, ModelyardError
+from modelyard.core.waiting import wait_for_event
 from modelyard.pipeline.services import Services
 from modelyard.runtime.scheduler import WAITING_FOR
 from modelyard.schemas.tasks import GENERATING
@@ -117,9 +117,7 @@ class BatchRunner:
             for line, body in claim.bodies.items():
                 while self._running >= self._concurrency(claim):
                     self._slot_freed.clear()
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(_SAVE_SECONDS):
-                            await self._slot_freed.wait()
+                    await wait_for_event(self._slot_freed, _SAVE_SECONDS)
                 self._running += 1
                 requests.create_task(self._answer(claim, line, body)).add_done_callback(finished)
             all_started.set()

@@ -12,6 +12,7 @@ from sqlalchemy.orm import Session
 
 from modelyard.core.errors import ModelyardError
 from modelyard.core.settings import Settings
+from modelyard.core.waiting import wait_for_event
 from modelyard.runtime.supervisor import Task, supervise
 from modelyard.storage import leases
 from modelyard.storage.database import Database
@@ -72,9 +73,7 @@ class Leadership:
         while self.is_leader != is_leader:
             self._renewed.clear()
             left = self._expiry - time.monotonic()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(left if 0 < left < math.inf else 1):
-                    await self._renewed.wait()
+            await wait_for_event(self._renewed, left if 0 < left < math.inf else 1)
 
     async def _hold(self, seconds: float) -> bool:
         hold = partial(leases.hold, name=_LEASE, holder=self.server, seconds=seconds)

@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -20,6 +19,7 @@ from sqlalchemy.orm import Session
 
 from modelyard.core.errors import Code, ModelyardError
 from modelyard.core.extras import require_extra
+from modelyard.core.waiting import wait_for_event
 from modelyard.storage.sqlite import Sqlite
 from modelyard.storage.tables.access import KeyRow
 from modelyard.storage.tables.base import Row
@@ -86,9 +86,7 @@ class Database:
 
         self._listeners.add(listener)
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(0 if condition() else seconds):
-                    await changed.wait()
+            await wait_for_event(changed, 0 if condition() else seconds)
         finally:
             self._listeners.discard(listener)
 
