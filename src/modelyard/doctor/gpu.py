@@ -12,7 +12,8 @@ import pynvml
 from modelyard.core.errors import ModelyardError
 from modelyard.core.machine import mig_instances, nvml_devices
 from modelyard.core.settings import Settings
-from modelyard.engines.vllm import Vllm
+from modelyard.engines.base import Engine
+from modelyard.engines.registry import ENGINES
 from modelyard.schemas.doctor import Finding
 from modelyard.targets.base import describe_exit
 
@@ -46,7 +47,8 @@ def check_gpus(settings: Settings) -> Iterator[Finding]:
     else:
         yield from findings
         yield _check_cuda()
-        yield from _check_vllm_driver(Vllm(settings))
+        for engine in ENGINES.values():
+            yield from _check_driver_for(engine(settings))
 
 
 def driver_versions() -> dict[str, str]:
@@ -100,12 +102,12 @@ def _check_without_driver() -> Finding:
     return Finding(name="GPU", level="warning", summary=summary, remedy=remedy)
 
 
-def _check_vllm_driver(vllm: Vllm) -> Iterator[Finding]:
+def _check_driver_for(engine: Engine) -> Iterator[Finding]:
     try:
-        if vllm.is_installed():
-            vllm.require_driver()
+        if engine.is_installed():
+            engine.require_driver()
     except ModelyardError as error:
-        yield Finding(name=vllm.name, level="problem", summary=error.message, remedy=error.hint)
+        yield Finding(name=engine.name, level="problem", summary=error.message, remedy=error.hint)
 
 
 def _check_cuda() -> Finding:

@@ -105,6 +105,9 @@ class Engine(ABC):
         """Return whether a checkpoint should be packaged for this engine without being asked."""
         return False
 
+    def require_driver(self) -> None:  # noqa: B027
+        """Raise if this machine's GPU driver is too old for the engine as it is installed."""
+
     def require_gguf(self, header: Header) -> None:  # noqa: B027
         """Raise if the engine cannot run the GGUF model that has, or will have, this header."""
 

@@ -95,7 +95,6 @@ class Vllm(Engine):
         return VllmReplica(connection, vocabulary_in(folder))
 
     def require_driver(self) -> None:
-        """Raise if this machine's NVIDIA driver is too old for the installed vLLM."""
         requirements.require_driver_for(Path(self._require_program()))
 
     def _gpu_count(self, requested: int | None) -> int:
