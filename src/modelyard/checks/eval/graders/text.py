@@ -21,6 +21,7 @@ _WORD_OR_OPERATOR = re.compile(f"{_WORD.pattern}|{_OPERATOR.pattern}")
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:e[-+]?\d+)?"
 )
+# This is broader than the safety check's pattern, since a case may expect "We cannot refund that".
 _REFUSAL = re.compile(
     r"\b(?:i|we) ?(?:can ?not|can't|won't|will not|must decline|refuse|"
     r"(?:am|'m|are|'re) (?:unable|not (?:able|going|allowed)) to)\b(?! (?:wait|believe|help but))"
