@@ -17,6 +17,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from threading import Thread
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,6 +30,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from modelyard.checks.fidelity.kl import judge_kl
 from modelyard.core import machine
 from modelyard.core.errors import ModelyardError
+from modelyard.engines import replica_server
 from modelyard.engines.connection import ReplicaConnection, new_session
 from modelyard.engines.decoding.client import DecodingReplica
 from modelyard.engines.decoding.server import DecodingServer
@@ -146,6 +148,8 @@ def outcome_of(model_type: str) -> tuple[str, str]:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     machine.cores = lambda: 1
+    # A failed replica would otherwise exit this process, in the middle of the next model.
+    replica_server.start_critical_thread = lambda loop: Thread(target=loop, daemon=True).start()
     fallback.run_probe = lambda config: probe.shape_of(json.loads(config))
     with tempfile.TemporaryDirectory() as scratch:
         try:
