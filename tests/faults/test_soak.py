@@ -84,9 +84,14 @@ class Victim:
             file.seek(len(sound) // 2)
             file.write(bytes(1000))
         request = {"model": "steady", "messages": HELLO}
-        eventually(
-            lambda: "damaged" in self.yard.http.post("/v1/chat/completions", json=request).text
-        )
+
+        def is_refused_or_rebuilt():
+            """A user's release of the same checkpoint may rebuild the weights first."""
+            reply = self.yard.http.post("/v1/chat/completions", json=request)
+            with suppress(FileNotFoundError):
+                return "damaged" in reply.text or weights.read_bytes() == sound
+
+        eventually(is_refused_or_rebuilt)
         repair = {"name": "repair", "note": str(chance.random()), "checks": UNCHECKED}
         self.yard.client.teardown(self.yard.client.release(self.checkpoint, **repair).id)
         assert weights.read_bytes() == sound
