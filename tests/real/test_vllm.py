@@ -11,6 +11,9 @@ pytestmark = pytest.mark.vllm
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 VERIFIED = UNCHECKED | {"fidelity": {}}
+# vLLM reads the tensor names of the layout "tensor" only in a Mistral 3 model.
+FP8_LAYOUTS = [layout for layout in quantized.fp8_layouts(128) if layout != "tensor"]
+needs_gpu = pytest.mark.skipif(not machine.gpus(), reason="There is no NVIDIA GPU.")
 
 
 @pytest.fixture
@@ -46,10 +49,24 @@ def test_a_quantized_checkpoint_is_verified_against_its_original(method, yard, t
     print(release.checks["fidelity"].metrics)
 
 
-@pytest.mark.parametrize("layout", [*quantized.fp8_layouts(128), "mxfp4"])
+def test_our_own_fp8_loses_no_more_than_rounding_does(yard, tiny):
+    """Under transformers, rounding this model's weights and activations gives a KL of 0.23."""
+    checks = UNCHECKED | {"fidelity": {"max_kl": 0.4}}
+
+    release = yard.client.release(tiny("wide"), engine="vllm", quant="fp8", checks=checks)
+
+    assert (release.error, release.artifact.quant) == (None, "fp8")
+    assert release.checks["fidelity"].verdict == "passed"
+    print(release.checks["fidelity"].metrics)
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("layout", [*FP8_LAYOUTS, "mxfp4"])
 def test_fp8_and_mxfp4_are_served_unchanged_and_verified_with_no_original(
     layout, yard, tiny, tmp_path
 ):
+    """The CPU build has no kernel for these, or only one for AMX."""
     if layout == "mxfp4":
         sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
         plain = checkpoints.write("gpt-oss", tmp_path / "plain", config=sizes)
@@ -65,7 +82,7 @@ def test_fp8_and_mxfp4_are_served_unchanged_and_verified_with_no_original(
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not machine.gpus(), reason="There is no NVIDIA GPU.")
+@needs_gpu
 @pytest.mark.parametrize("quant", [None, "fp8"])
 def test_with_a_gpu_vllm_is_chosen_and_the_report_names_the_card(quant, yard):
     release = yard.client.release(SOURCE, name="small", quant=quant, checks={"safety": OFF})
