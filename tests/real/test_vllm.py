@@ -49,7 +49,7 @@ def test_a_quantized_checkpoint_is_verified_against_its_original(method, yard, t
     print(release.checks["fidelity"].metrics)
 
 
-def test_our_own_fp8_loses_no_more_than_rounding_does(yard, tiny):
+def test_our_own_fp8_is_served_with_an_error_near_that_of_rounding(yard, tiny):
     """Under transformers, rounding this model's weights and activations gives a KL of 0.23."""
     checks = UNCHECKED | {"fidelity": {"max_kl": 0.4}}
 
