@@ -26,10 +26,12 @@ pytest_plugins = [
 ]
 
 
+@pytest.hookimpl(trylast=True)  # after `-m` has left tests out
 def pytest_collection_modifyitems(items):
     """The longest tests go first, so that the workers end together, and get more time."""
     longest = "real", "faults", "pipeline", "upgrades", "web"
-    items.sort(key=lambda item: item.path.parent.name not in longest)
+    soaks = {item.path for item in items if item.get_closest_marker("soak")}
+    items.sort(key=lambda item: (item.path not in soaks, item.path.parent.name not in longest))
     for item in items:
         if any(map(item.get_closest_marker, ("soak", "large", "clients", "vllm"))):
             item.add_marker(pytest.mark.timeout(7200), append=False)
