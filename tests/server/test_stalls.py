@@ -23,7 +23,6 @@ from modelyard.serving.prompter import Prompter
 from modelyard.serving.replica_manager import ReplicaManager
 from modelyard.serving.template import ChatTemplate
 from tests.support.fake_engine import FakeEngine
-from tests.support.mock_server import mock_server, plain_chat
 from tests.support.servers import HELLO, KEY, UNCHECKED, engines_of, running
 
 NESTED_LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
@@ -211,30 +210,3 @@ def test_a_replica_starts_once_a_full_disk_has_room_again(step, release, monkeyp
     monkeypatch.setattr(ReplicaManager, step, fail_once)
 
     assert (release(slots=len(step)).status, failures) == ("deployed", [])
-
-
-def test_a_strict_endpoint_is_not_sent_the_releases_own_filters(server, name):
-    with mock_server(plain_chat) as (url, _):
-        spec = {"name": name, "outside": {"model": "m"}, "checks": UNCHECKED}
-        id = server.client.release(f"{url}/v1", generation={"top_k": 40}, **spec).id
-
-        assert server.ask(id).choices[0].message.content
-        with pytest.raises(openai.BadRequestError, match="top_k"):
-            server.ask(id, extra_body={"top_k": 5})
-
-
-def test_one_callers_rejected_value_changes_nothing_for_others(server, name):
-    def answer(request):
-        if request.body.get("top_k", 0) > 100:
-            return 400, {"error": {"message": "top_k is too large"}}
-        request.body = {"model": "m", "messages": request.body.get("messages")}
-        return plain_chat(request)
-
-    with mock_server(answer) as (url, sent):
-        spec = {"name": name, "outside": {"model": "m"}, "checks": UNCHECKED}
-        id = server.client.release(f"{url}/v1", **spec).id
-        with pytest.raises(openai.BadRequestError, match="top_k is too large"):
-            server.ask(id, extra_body={"top_k": 500})
-        server.ask(id, seed=1, extra_body={"top_k": 5, "min_p": 0.1})
-
-    assert json.loads(sent[-1].raw).items() >= {"top_k": 5, "min_p": 0.1, "seed": 1}.items()

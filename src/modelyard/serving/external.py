@@ -16,6 +16,7 @@ from modelyard.engines.connection import EventStreamParser
 from modelyard.schemas.generation import (
     Chat,
     Delta,
+    Finish,
     Options,
     Prepared,
     Prompt,
@@ -38,6 +39,7 @@ _OPTIONAL_FIELDS = {
     "seed": 0,
 }
 _FILTERS_OFF = {"top_k": (0, -1), "min_p": (0,), "repetition_penalty": (1,)}
+_CUT_SHORT: dict[str, Finish] = {"length": "length", "content_filter": "content_filter"}
 _KEY_HINT = (
     "Give its key with --api-key for `modelyard check`, "
     "or in the setting outside_keys for a release."
@@ -151,9 +153,8 @@ class ExternalEndpoint(TextEndpoint):
                 usage = chunk.usage or usage
                 for choice in chunk.choices:
                     if reason := choice.finish_reason:
-                        final_deltas[choice.index] = Delta(
-                            choice.index, finish="length" if reason == "length" else "stop"
-                        )
+                        finish = _CUT_SHORT.get(reason, "stop")
+                        final_deltas[choice.index] = Delta(choice.index, finish=finish)
                     if (delta := choice.to_delta()).count:
                         counted += delta.count
                         reasoned += delta.reasoning_count

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 
 from modelyard.core.errors import ModelyardError
-from modelyard.schemas.generation import Delta, Token
+from modelyard.schemas.generation import Delta, Finish, Token
 from modelyard.serving.protocol.base import Json, error_body, truncation_field
 from modelyard.serving.protocol.blocks import BlockRenderer, Events, ReplyBlock
 from modelyard.serving.protocol.openai_renderer import token_logprobs
@@ -13,6 +13,10 @@ from modelyard.serving.protocol.transcript import encode_reasoning
 from modelyard.serving.text_endpoint import PreparedRequest
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_INCOMPLETE_REASONS: dict[Finish | None, str] = {
+    "length": "max_output_tokens",
+    "content_filter": "content_filter",
+}
 # For each type of part: the key of its item's list, and the stems of its events' names.
 _PARTS = {
     "output_text": ("content", "content_part", "output_text"),
@@ -71,7 +75,7 @@ class ResponsesRenderer(BlockRenderer):
         }
         if self._status == "completed":
             return self._response("completed", usage=usage, completed_at=int(time.time()))
-        details = {"reason": "max_output_tokens"}
+        details = {"reason": self._incomplete_reason}
         return self._response("incomplete", usage=usage, incomplete_details=details)
 
     def stream_start(self) -> bytes:
@@ -121,7 +125,11 @@ class ResponsesRenderer(BlockRenderer):
 
     @property
     def _status(self) -> str:
-        return "incomplete" if self.ending and self.ending.finish == "length" else "completed"
+        return "incomplete" if self._incomplete_reason else "completed"
+
+    @property
+    def _incomplete_reason(self) -> str | None:
+        return _INCOMPLETE_REASONS.get(self.ending.finish) if self.ending else None
 
     def _response(self, status: str, **fields: object) -> Json:
         outcome = {"status": status, "error": None, "incomplete_details": None}

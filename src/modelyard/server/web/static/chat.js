@@ -10,6 +10,7 @@ const ENDINGS = {
   open: "It was interrupted before it finished.",
   stopped: "You stopped it before it finished.",
   length: "It was cut off at max tokens.",
+  content_filter: "The provider's content filter cut it off.",
 };
 let controller = null; // It is set while a reply is being generated.
 
