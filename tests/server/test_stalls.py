@@ -91,6 +91,13 @@ def test_a_helper_is_reused_unless_a_template_ran_long_enough_to_lower_its_prior
     assert helpers[0] == helpers[1] != helpers[2]
 
 
+def test_a_helper_ends_quietly_if_the_server_dies_in_the_middle_of_a_message(capfd):
+    helper = isolation._Helper()
+    os.write(helper.connection.fileno(), (100).to_bytes(4) + b"less than was announced")
+
+    assert (helper.close(), capfd.readouterr().err) == (0, "")
+
+
 def test_a_helper_process_that_was_killed_is_replaced():
     psutil.Process(isolation.call_isolated(1, os.getpid)).kill()
 

@@ -104,7 +104,7 @@ def _serve(connection: Connection) -> None:
 
     with suppress(ValueError, OSError):  # macOS does not take this limit.
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
-    with suppress(EOFError, ConnectionError):
+    with suppress(EOFError, OSError):  # The server is gone, perhaps in the middle of a message.
         priority = os.nice(0)  # A lower one cannot be undone, so such a helper is not reused.
         while True:
             connection.send((*_call(*connection.recv()), os.nice(0) == priority))
