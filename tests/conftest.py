@@ -30,11 +30,12 @@ pytest_plugins = [
 def pytest_collection_modifyitems(items):
     """The longest tests go first, so that the workers end together, and get more time."""
     longest = "real", "faults", "pipeline", "upgrades", "web"
-    soaks = {item.path for item in items if item.get_closest_marker("soak")}
-    items.sort(key=lambda item: (item.path not in soaks, item.path.parent.name not in longest))
+    long_files = set()
     for item in items:
         if any(map(item.get_closest_marker, ("soak", "large", "clients", "vllm"))):
             item.add_marker(pytest.mark.timeout(7200), append=False)
+            long_files.add(item.path)
+    items.sort(key=lambda item: (item.path not in long_files, item.path.parent.name not in longest))
 
 
 def pytest_collection_finish():
