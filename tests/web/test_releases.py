@@ -11,7 +11,7 @@ import modelyard
 from modelyard import Client
 from modelyard.server.web import advice
 from tests.support.browser import answer_dialogs, press
-from tests.support.servers import UNCHECKED, eventually, running, statuses
+from tests.support.servers import UNCHECKED, eventually, running
 
 TOO_SLOW = {"stress": {"max_latency": 1e-6}}
 
@@ -85,8 +85,10 @@ def test_cancel_says_what_will_be_live_and_a_queued_release_what_it_waits_for(
 ):
     first = release()
     engine.behave(hold=1, hold_only=64)
+    earlier = len(engine.events("requests"))
     timed = release(checks={"profile": {}}, wait=False).id
-    eventually(lambda: statuses(site.client.show(timed))["profile"] == "running")
+    # A running stage may not have reserved the machine yet. One that sends timed requests has.
+    eventually(lambda: any(sent["n_predict"] == 64 for sent in engine.events("requests")[earlier:]))
     queued = release("queued", checks=TOO_SLOW, wait=False).id
     page = open_page(f"releases/{queued}")
     questions = answer_dialogs(page, accept=True)
